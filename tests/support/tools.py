@@ -1,0 +1,50 @@
+"""Where the repository and its fetched tools are, and small helpers for real servers."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def tool(name):
+    """A missing tool is a failure, never a skip."""
+    found = shutil.which(name, path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
+    assert found, f"{name} is not in .tools/bin or on PATH: see docs/development.md"
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def eventually(condition, timeout=30, interval=0.05):
+    """Return condition()'s first true result. A server that is not listening yet is a "no"."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            if result := condition():
+                return result
+        except OSError as error:
+            result = error
+        assert time.monotonic() < deadline, f"still {result!r} after {timeout} s"
+        time.sleep(interval)
+
+
+@contextmanager
+def running(command, **popen_options):
+    process = subprocess.Popen([str(word) for word in command], **popen_options)
+    with process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(10)
+            except subprocess.TimeoutExpired:
+                process.kill()

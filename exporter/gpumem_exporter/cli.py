@@ -1,0 +1,157 @@
+"""The command line. Each command's module is imported only when it is the one to run."""
+
+import argparse
+import logging
+import math
+import re
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from gpumem_exporter import __version__
+from gpumem_exporter.errors import UsageError
+
+DEFAULT_PORT = 19835
+INCIDENTS = (
+    "inference-leak",
+    "illegal-access",
+    "stopped-holder",
+    "pool-plateau",
+    "refit-ratchet",
+    "dead-owner",
+    "job-leftover",
+)
+
+
+def _address(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[(.+)\]|([^:\s]*)):([0-9]{1,5})", text.strip())
+    if not match or int(match[3]) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, [IPV6]:PORT or :PORT")
+    return match[1] or match[2], int(match[3])
+
+
+def _number(lowest: float, highest: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if not lowest <= number <= highest:
+            raise argparse.ArgumentTypeError(f"{text!r} is no number from {lowest} to {highest}")
+        return number
+
+    return parse
+
+
+def _names(text: str) -> list[str]:
+    if not (names := text.replace(",", " ").split()):
+        raise argparse.ArgumentTypeError("no GPU is named; leave the flag out to check them all")
+    return names
+
+
+def _flag(parser: argparse.ArgumentParser, name: str, text: str, **options: Any) -> None:
+    """With no default of its own, a flag works before the subcommand as well as after it."""
+    dest = re.sub(r"\W", "_", name.removeprefix("--"))
+    parser.add_argument(name, dest=dest, help=text, default=argparse.SUPPRESS, **options)
+
+
+def _add_web_flags(parser: argparse.ArgumentParser, host: str) -> None:
+    text = f"where to listen (default {host}:{DEFAULT_PORT})"
+    _flag(parser, "--web.listen-address", text, type=_address, metavar="HOST:PORT")
+    text = "TLS and passwords, in the format of Prometheus's exporter-toolkit"
+    _flag(parser, "--web.config.file", text, type=Path, metavar="FILE")
+    levels = ("debug", "info", "warn", "error")
+    _flag(parser, "--log.level", "(default info)", type=str.lower, choices=levels)
+
+
+def _add_node_flags(parser: argparse.ArgumentParser) -> None:
+    _flag(parser, "--config.file", "optional settings, in YAML", type=Path, metavar="FILE")
+    text = "in a container, the host's passwd file (default: this system's accounts)"
+    _flag(parser, "--path.passwd", text, type=Path, metavar="FILE")
+    text = "the host's cgroup mount, for memory limits (default /sys/fs/cgroup)"
+    _flag(parser, "--path.cgroupfs", text, type=Path, metavar="DIR")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gpumem-exporter",
+        description="Who holds this GPU's memory? With no command, serves Prometheus metrics at "
+        "/metrics and a table at /. It only observes.",
+        epilog="SIGUSR1 makes the server let go of the driver, for a GPU reset. SIGUSR2 resumes.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    _add_web_flags(parser, "")
+    _add_node_flags(parser)
+    parser.set_defaults(
+        web_listen_address=None,
+        web_config_file=None,
+        log_level="info",
+        config_file=None,
+        path_passwd=None,
+        path_cgroupfs=Path("/sys/fs/cgroup"),
+    )
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="[COMMAND]")
+
+    def command(name: str, text: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=text, description=text, epilog=epilog, allow_abbrev=False
+        )
+
+    demo = command("demo", "serve a simulated node with typical incidents; needs no GPU")
+    _add_web_flags(demo, "127.0.0.1")
+    text = "run simulated time N times faster (default 1)"
+    demo.add_argument("--speed", type=_number(1, 3600), default=1, metavar="N", help=text)
+    text = "only this incident, beside the healthy jobs; can be repeated"
+    demo.add_argument("--incident", action="append", type=str.lower, choices=INCIDENTS, help=text)
+
+    who = command(
+        "who",
+        "show who holds each GPU's memory, and what would free it",
+        "Exit status: 0, or 2 if the GPUs can't be read.",
+    )
+    _add_node_flags(who)
+    who.add_argument("--json", action="store_true", help="print JSON")
+    text = f"the exporter to ask for history (default http://127.0.0.1:{DEFAULT_PORT}, if it runs)"
+    who.add_argument("--url", help=text)
+
+    check = command(
+        "check",
+        "fail if GPUs carry leftovers; for a prolog, epilog or health check",
+        "Exit status: 0 clean, 1 leftovers, 2 can't tell.",
+    )
+    _add_node_flags(check)
+    text = "indices, UUIDs or /dev/nvidiaN paths, with commas between (default: all)"
+    check.add_argument("--gpus", type=_names, default=[], metavar="LIST", help=text)
+    text = "count this job's processes as leftovers; for its epilog"
+    check.add_argument("--ended-job", type=str.strip, default="", metavar="ID", help=text)
+    text = "count every holder outside a running job as a leftover"
+    check.add_argument("--jobs-only", action="store_true", help=text)
+    text = "give leftovers this long to exit (default 0)"
+    check.add_argument("--wait", type=_number(0, 3600), default=0, metavar="SECONDS", help=text)
+    text = "give up on a slow driver after this long (default 0.7)"
+    seconds = _number(0.1, 3600)
+    check.add_argument("--timeout", type=seconds, default=0.7, metavar="SECONDS", help=text)
+
+    assets = command("assets", "write out the rules, Alertmanager's config and the dashboards")
+    assets.add_argument("folder", type=Path, help="where to put alerts/ and dashboards/")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
+    serves = options.command in (None, "demo")
+    logging.basicConfig(
+        level=options.log_level.upper() if serves else "ERROR",
+        format="%(asctime)s %(levelname)s %(message)s",
+    )
+    try:
+        command = import_module(f"gpumem_exporter.commands.{options.command or 'serve'}")
+        return int(command.run(options))
+    except UsageError as error:
+        print(f"gpumem-exporter: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

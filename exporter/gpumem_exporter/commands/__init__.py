@@ -1,0 +1,1 @@
+"""The subcommands, which wire sources, tracking and views together."""

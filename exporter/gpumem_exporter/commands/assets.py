@@ -1,0 +1,32 @@
+"""`gpumem-exporter assets`: write out the rules and dashboards that the package carries."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from gpumem_exporter.errors import UsageError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_PATTERNS = ("alerts/*.yaml", "alerts/**/*.tmpl", "alerts/alertmanager/*", "dashboards/*.json")
+
+
+def run(options: Namespace) -> int:
+    # An editable install has them in the checkout.
+    source = _PACKAGE / "assets" if (_PACKAGE / "assets").is_dir() else _PACKAGE.parents[1]
+    copies = {
+        options.folder / file.relative_to(source): file.read_bytes()
+        for pattern in _PATTERNS
+        for file in sorted(source.glob(pattern))
+    }
+    try:
+        for target, content in copies.items():
+            if target.exists() and target.read_bytes() != content:
+                raise UsageError(
+                    f"{target} exists and differs; nothing was written. Move it first."
+                )
+        for target, content in copies.items():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(content)
+            print(target)
+    except OSError as error:
+        raise UsageError(f"{error.filename}: {error.strerror}") from error
+    return 0

@@ -1,0 +1,42 @@
+"""`gpumem-exporter check`: one line and an exit status, within a deadline whatever hangs."""
+
+import queue
+import threading
+import time
+from argparse import Namespace
+
+from gpumem_exporter.commands.node import Node, without_grace
+from gpumem_exporter.config import load_config
+from gpumem_exporter.text import printable
+from gpumem_exporter.views.leftovers import Finding, Outcome, Scope, cannot_tell, find_leftovers
+
+_POLL_SECONDS = 0.5
+
+
+def run(options: Namespace) -> int:
+    config = without_grace(load_config(options.config_file))
+    node = Node(options, config, answer_seconds=2 * options.timeout)
+    scope = Scope(options.gpus, options.ended_job, options.jobs_only)
+    give_up_at = time.monotonic() + options.wait
+    while True:
+        finding = _look(node, scope, options.timeout)
+        if finding.outcome != Outcome.LEFTOVERS or time.monotonic() >= give_up_at:
+            break
+        time.sleep(min(_POLL_SECONDS, max(0, give_up_at - time.monotonic())))
+    node.close(patience=0.05)
+    print(printable(finding.reason))
+    return finding.outcome
+
+
+def _look(node: Node, scope: Scope, timeout: float) -> Finding:
+    answer: queue.SimpleQueue[Finding] = queue.SimpleQueue()
+    threading.Thread(
+        target=lambda: answer.put(find_leftovers(node.look_twice(), scope)), daemon=True
+    ).start()
+    try:
+        return answer.get(timeout=timeout)
+    except queue.Empty:
+        return cannot_tell(
+            f"no answer from the driver or /proc within {timeout:g} s. If the node is healthy, "
+            "turn on persistence mode or raise --timeout."
+        )

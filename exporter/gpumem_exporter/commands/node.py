@@ -1,0 +1,45 @@
+"""Wires the real node's sources to a tracker."""
+
+import time
+from argparse import Namespace
+
+from gpumem_exporter.config import Config, OrphansConfig
+from gpumem_exporter.driver.client import ANSWER_SECONDS, WorkerDriver
+from gpumem_exporter.errors import UsageError
+from gpumem_exporter.host.accounts import Accounts, file_lookup, system_lookup
+from gpumem_exporter.host.procfs import Procfs
+from gpumem_exporter.model import Snapshot
+from gpumem_exporter.owners.kubernetes import PodWatcher
+from gpumem_exporter.tracking.tracker import Tracker
+
+_SECOND_LOOK_SECONDS = 0.05
+
+
+class Node:
+    def __init__(
+        self, options: Namespace, config: Config, answer_seconds: float = ANSWER_SECONDS
+    ) -> None:
+        if options.path_passwd and not options.path_passwd.is_file():
+            raise UsageError(f"--path.passwd: {options.path_passwd} is not a file")
+        lookup = file_lookup(options.path_passwd) if options.path_passwd else system_lookup
+        self.driver = WorkerDriver(config.driver, answer_seconds)
+        self.pods = PodWatcher(config.kubernetes)
+        host = Procfs(cgroupfs=options.path_cgroupfs)
+        self.tracker = Tracker(self.driver, host, Accounts(lookup), self.pods, config)
+
+    def close(self, patience: float = 1.0) -> None:
+        self.pods.stop()
+        self.driver.close(patience)
+
+    def look_twice(self) -> Snapshot:
+        """One look can't tell a dead owner from a process that is just exiting."""
+        first = self.tracker.snapshot()
+        if first.failure:
+            return first
+        time.sleep(_SECOND_LOOK_SECONDS)
+        return self.tracker.snapshot()
+
+
+def without_grace(config: Config) -> Config:
+    """A one-off command can't wait a grace time out."""
+    return config._replace(orphans=OrphansConfig(grace_seconds=0))

@@ -1,0 +1,58 @@
+"""Runs the HTTP server until a signal ends it. The exporter and the demo share this."""
+
+import logging
+import signal
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+
+from gpumem_exporter import __version__
+from gpumem_exporter.cli import DEFAULT_PORT
+from gpumem_exporter.errors import UsageError
+from gpumem_exporter.tracking.monitor import Monitor
+from gpumem_exporter.web.routes import routes
+from gpumem_exporter.web.server import Server
+
+log = logging.getLogger(__name__)
+
+_STOP = {signal.SIGTERM, signal.SIGINT}
+_SIGNALS = {*_STOP, signal.SIGUSR1, signal.SIGUSR2}
+
+
+def hold_signals() -> None:
+    """Call before any thread starts: threads inherit this, so only `serve` hears a signal."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+
+def listen(options: Namespace, default_host: str, monitor: Monitor, host_name: str) -> Server:
+    security = None
+    if options.web_config_file:
+        from gpumem_exporter.web.security import Security
+
+        security = Security(options.web_config_file)
+    host, port = options.web_listen_address or (default_host, DEFAULT_PORT)
+    shown = f"[{host}]" if ":" in host else host
+    try:
+        server = Server(host, port, routes(monitor, host_name), security)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise UsageError(
+            f"can't listen on {shown}:{port}: {cause}. Choose another --web.listen-address."
+        ) from error
+    scheme = "https" if security and security.uses_tls else "http"
+    address = f"{scheme}://{shown or '0.0.0.0'}:{server.port}/"
+    log.info("gpumem-exporter %s is listening on %s", __version__, address)
+    return server
+
+
+def serve(server: Server, monitor: Monitor, actions: Mapping[int, Callable[[], None]]) -> None:
+    server.start()
+    while True:
+        received = signal.sigtimedwait(_SIGNALS, monitor.keep_up())
+        if received and received.si_signo in _STOP:
+            log.info("stopping")
+            monitor.lock.acquire()  # for good: no scrape may start a new worker now
+            return
+        if received and (action := actions.get(received.si_signo)):
+            with monitor.lock:
+                action()
+            monitor.snapshot()

@@ -1,0 +1,116 @@
+"""The settings of --config.file, and their defaults."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from gpumem_exporter.model import Owner
+
+if TYPE_CHECKING:
+    from gpumem_exporter.yamlfile import Value
+
+_SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+# Ours, the scrape's and the alerts'. `user` is the one that a pod may supply.
+_TAKEN_LABELS = {*Owner._fields, "gpu", "gpu_uuid", "reason", "xid", "job", "instance", "node"}
+_TAKEN_LABELS |= {"alertname", "alertstate", "severity", "le", "quantile"}
+_TAKEN_LABELS -= {"user", "extra"}
+_DAY = 86400
+
+
+class DriverConfig(NamedTuple):
+    activity_interval_seconds: float = 5
+    start_timeout_seconds: float = 25
+    release_seconds: float = 900
+
+
+class OrphansConfig(NamedTuple):
+    grace_seconds: float = 120
+
+
+class ProcessesConfig(NamedTuple):
+    limit: int = 2000
+    watch: tuple[re.Pattern[str], ...] = ()
+
+
+class KubernetesConfig(NamedTuple):
+    enabled: bool = True
+    node_name: str = ""
+    api_server: str = ""
+    token_file: Path = _SERVICE_ACCOUNT / "token"
+    ca_file: Path = _SERVICE_ACCOUNT / "ca.crt"
+    pod_labels: tuple[tuple[str, str], ...] = ()  # (the pod's key, our label)
+    pod_annotations: tuple[tuple[str, str], ...] = ()
+
+
+class Config(NamedTuple):
+    driver: DriverConfig = DriverConfig()
+    orphans: OrphansConfig = OrphansConfig()
+    processes: ProcessesConfig = ProcessesConfig()
+    kubernetes: KubernetesConfig = KubernetesConfig()
+
+
+def load_config(file: Path | None) -> Config:
+    if file is None:
+        return Config()
+    from gpumem_exporter import yamlfile
+
+    top = yamlfile.load(file).section(Config._fields)
+    orphans = top["orphans"].section(OrphansConfig._fields)
+    return Config(
+        _driver(top["driver"]),
+        OrphansConfig(orphans["grace_seconds"].number(OrphansConfig().grace_seconds, 0, _DAY)),
+        _processes(top["processes"]),
+        _kubernetes(top["kubernetes"]),
+    )
+
+
+def _driver(value: "Value") -> DriverConfig:
+    keys, default = value.section(DriverConfig._fields), DriverConfig()
+    return DriverConfig(
+        keys["activity_interval_seconds"].number(default.activity_interval_seconds, 1, 10),
+        keys["start_timeout_seconds"].number(default.start_timeout_seconds, 1, 600),
+        keys["release_seconds"].number(default.release_seconds, 1, _DAY),
+    )
+
+
+def _processes(value: "Value") -> ProcessesConfig:
+    keys = value.section(ProcessesConfig._fields)
+    return ProcessesConfig(
+        keys["limit"].whole_number(ProcessesConfig().limit, 1, 100_000),
+        tuple(_pattern(item) for item in keys["watch"].items()),
+    )
+
+
+def _pattern(value: "Value") -> re.Pattern[str]:
+    if not value.text().strip():
+        value.fail("an empty pattern would match every process")
+    try:
+        return re.compile(value.text())
+    except re.error as error:
+        value.fail(f"{value.text()!r} is not a regular expression: {error}")
+
+
+def _kubernetes(value: "Value") -> KubernetesConfig:
+    keys, default = value.section(KubernetesConfig._fields), KubernetesConfig()
+    server = keys["api_server"].text().strip()
+    if server and not re.fullmatch(r"https?://[^/\s]+/?", server, re.IGNORECASE):
+        keys["api_server"].fail(f"expected https://HOST:PORT, found {server!r}")
+    return KubernetesConfig(
+        keys["enabled"].flag(default.enabled),
+        keys["node_name"].text().strip(),
+        server.rstrip("/"),
+        keys["token_file"].path(default.token_file),
+        keys["ca_file"].path(default.ca_file),
+        _allow_list(keys["pod_labels"]),
+        _allow_list(keys["pod_annotations"]),
+    )
+
+
+def _allow_list(value: "Value") -> tuple[tuple[str, str], ...]:
+    entries = value.entries()
+    for label in entries.values():
+        if not re.fullmatch(r"[a-zA-Z][a-zA-Z0-9_]*", label.text()):
+            label.fail(f"{label.text()!r} is not a label name: use letters, digits and _")
+        if label.text() in _TAKEN_LABELS:
+            label.fail(f"the label {label.text()!r} is taken; choose another name")
+    return tuple((key, label.text()) for key, label in entries.items())

@@ -1,0 +1,1 @@
+"""A simulated node that stands in for the driver, the host and the cluster."""

@@ -1,0 +1,60 @@
+"""The made-up processes of the demo. Times are in minutes after the demo began."""
+
+import hashlib
+import math
+import uuid
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpumem_exporter.owners.pods import Container, Pod
+
+Curve = Callable[[float], float]  # MiB, by the process's age in minutes
+
+
+class Place(NamedTuple):
+    uid: int
+    cgroup: str
+    environment: tuple[tuple[str, str], ...] = ()
+    pod: Pod | None = None
+    limit_mib: int | None = None
+
+
+class Actor(NamedTuple):
+    pid: int
+    command: str
+    place: Place
+    start: float
+    end: float = math.inf
+    parent: int = 1
+    session: int = 0  # its own, if 0
+    gpus: tuple[int, ...] = ()
+    gpu_mib: Curve = lambda age: 0
+    host_mib: Curve = lambda age: 1500
+    busy: Callable[[float], bool] = lambda age: True
+    state: str = "S"
+    title: str = ""
+    forked_only: bool = False
+    charged_until: float | None = None  # if the driver goes on charging it after its end
+    xid: int | None = None  # what its end looks like to the driver
+
+
+def in_session(uid: int) -> Place:
+    return Place(uid, f"0::/user.slice/user-{uid}.slice/session-{uid % 100}.scope")
+
+
+def in_job(uid: int, job_id: int, name: str) -> Place:
+    cgroup = f"0::/system.slice/slurmstepd.scope/job_{job_id}/step_batch/user/task_0"
+    return Place(uid, cgroup, (("SLURM_JOB_ID", str(job_id)), ("SLURM_JOB_NAME", name)))
+
+
+def in_pod(uid: int, namespace: str, workload: str, limit_mib: int | None = None) -> Place:
+    container_id = hashlib.sha256(workload.encode()).hexdigest()
+    name = f"{workload}-{container_id[:5]}"
+    pod = Pod(namespace, name, workload, {container_id: Container("main")}, {})
+    cgroup = f"0::/kubepods/pod{uuid.UUID(container_id[:32])}/{container_id}"
+    return Place(uid, cgroup, pod=pod, limit_mib=limit_mib)
+
+
+def step_daemon(pid: int, job_id: int, start: float, end: float = math.inf) -> Actor:
+    place = Place(0, f"0::/system.slice/slurmstepd.scope/job_{job_id}/step_batch/slurm")
+    return Actor(pid, "slurmstepd", place, start, end, title=f"slurmstepd: [{job_id}.batch]")

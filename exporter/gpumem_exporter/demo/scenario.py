@@ -1,0 +1,215 @@
+"""What happens on the simulated node. Each incident plays again every four hours.
+
+An incident is a function of its run's number; run 0 is the one under way when the demo begins.
+"""
+
+import math
+from collections.abc import Callable
+
+from gpumem_exporter.demo.actors import (
+    Actor,
+    Place,
+    in_job,
+    in_pod,
+    in_session,
+    step_daemon,
+)
+
+PERIOD = 240
+WATCH_PATTERN = "serve.py --device cpu"
+HOST_MIB = 512 * 1024
+RESERVED_MIB = 512
+CARDS = (
+    ("Simulated 80GB", 81920),
+    ("Simulated 80GB", 81920),
+    ("Simulated 80GB", 81920),
+    ("Simulated 32GB", 32768),
+    ("Simulated 80GB", 81920),
+    ("Simulated 24GB", 24576),
+    ("Simulated 80GB", 81920),
+    ("Simulated 80GB", 81920),
+)
+SERVING, TRAINING, RESEARCH, SOLVER, NOTEBOOK = range(2001, 2006)
+ACCOUNTS = {
+    0: "root",
+    SERVING: "demo-serving",
+    TRAINING: "demo-training",
+    RESEARCH: "demo-research",
+    SOLVER: "demo-solver",
+    NOTEBOOK: "demo-notebook",
+}
+_DAY = 1440
+
+
+def _pid(base: int, run: int) -> int:
+    return base + 10 * (run % 90)
+
+
+def _requests(age: float) -> float:
+    """Memory that comes and goes with the traffic."""
+    return 150 * (1 + math.sin(age * 2.3))
+
+
+def healthy(run: int) -> list[Actor]:
+    return [
+        Actor(1, "systemd", Place(0, "0::/init.scope"), -30 * _DAY, parent=0),
+        Actor(900, "slurmd", Place(0, "0::/system.slice/slurmd.service"), -30 * _DAY),
+        step_daemon(70000, 7000, -2 * _DAY),
+        Actor(
+            70001,
+            "python",
+            in_job(TRAINING, 7000, "pretrain"),
+            -2 * _DAY,
+            parent=70000,
+            session=70000,
+            gpus=(6,),
+            gpu_mib=lambda age: 38900,
+            host_mib=lambda age: 9000,
+        ),
+        Actor(  # takes 90% of its card at once, as model servers do
+            80001,
+            "vllm",
+            in_pod(SERVING, "serving", "chat"),
+            -9 * _DAY,
+            gpus=(7,),
+            gpu_mib=lambda age: 73700,
+            host_mib=lambda age: 6000,
+            busy=lambda age: age % 5 < 3,
+        ),
+    ]
+
+
+def inference_leak(run: int) -> list[Actor]:
+    start = run * PERIOD - 140
+    worker = Actor(
+        _pid(11001, run),
+        "uvicorn",
+        in_pod(SERVING, "serving", "detector"),
+        start,
+        start + PERIOD,
+        gpus=(0,),
+        gpu_mib=lambda age: 4000 + 151 * age + _requests(age),
+    )
+    on_cpu = worker._replace(
+        pid=worker.pid + 2,
+        place=in_pod(SERVING, "serving", "detector-cpu", limit_mib=32768),
+        gpus=(),
+        host_mib=lambda age: 2000 + 126 * age + _requests(age),
+        title=f"python {WATCH_PATTERN}",
+    )
+    return [worker, worker._replace(pid=worker.pid + 1), on_cpu]
+
+
+def illegal_access(run: int) -> list[Actor]:
+    start, end, job_id = run * PERIOD - 200, run * PERIOD + 20, 8100 + run
+    daemon = step_daemon(_pid(22000, run), job_id, start, end)
+    rank = Actor(
+        daemon.pid + 1,
+        "python",
+        in_job(TRAINING, job_id, "finetune"),
+        start,
+        end,
+        parent=daemon.pid,
+        session=daemon.pid,
+        gpus=(1,),
+        gpu_mib=lambda age: 52400,
+    )
+    return [daemon, rank, rank._replace(pid=rank.pid + 1, gpus=(2,), xid=31)]
+
+
+def stopped_holder(run: int) -> list[Actor]:
+    shell = Actor(33000, "bash", in_session(RESEARCH), -5 * _DAY - 10)
+    return [
+        shell,
+        shell._replace(
+            pid=33001,
+            command="python",
+            start=-5 * _DAY,
+            parent=shell.pid,
+            session=shell.pid,
+            gpus=(3,),
+            gpu_mib=lambda age: 25081,
+            busy=lambda age: False,
+            state="T",
+        ),
+    ]
+
+
+def pool_plateau(run: int) -> list[Actor]:
+    start, job_id = run * PERIOD - 235, 9100 + run
+    daemon = step_daemon(_pid(44000, run), job_id, start, start + PERIOD)
+    pool_by_cycle = (14000, 22500, 28000, 31000, 32000)
+    solver = Actor(
+        daemon.pid + 1,
+        "solver",
+        in_job(SOLVER, job_id, "multigrid"),
+        start,
+        daemon.end,
+        parent=daemon.pid,
+        session=daemon.pid,
+        gpus=(4,),
+        gpu_mib=lambda age: pool_by_cycle[min(int(age // 10), len(pool_by_cycle) - 1)],
+    )
+    return [daemon, solver]
+
+
+def refit_ratchet(run: int) -> list[Actor]:
+    start, fit_every, left_alone_at = run * PERIOD - 55, 5, 135
+
+    def fitting(age: float) -> bool:
+        return age < left_alone_at and age % fit_every < 2
+
+    def memory(age: float) -> float:
+        return 1200 + 760 * (min(age, left_alone_at) // fit_every) + 1500 * fitting(age)
+
+    place = in_pod(NOTEBOOK, "notebooks", "boosted-trees")
+    kernel = Actor(_pid(55001, run), "python", place, start, start + PERIOD)
+    return [kernel._replace(gpus=(5,), gpu_mib=memory, busy=fitting)]
+
+
+def dead_owner(run: int) -> list[Actor]:
+    """A trainer is killed, and its forked data loaders keep its memory."""
+    start, killed, found = (run * PERIOD + minute for minute in (-90, -30, 150))
+    shell = Actor(66000, "bash", in_session(RESEARCH), -_DAY)
+    trainer = Actor(
+        _pid(66001, run), "python", shell.place, start, killed, shell.pid, session=shell.pid
+    )
+    loader = trainer._replace(
+        command="pt_data_worker", start=start + 1, end=found, parent=trainer.pid, forked_only=True
+    )
+    return [
+        shell,
+        trainer._replace(gpus=(6,), gpu_mib=lambda age: 12400, charged_until=found),
+        loader._replace(pid=trainer.pid + 1),
+        loader._replace(pid=trainer.pid + 2),
+    ]
+
+
+def job_leftover(run: int) -> list[Actor]:
+    """A process outlives its Slurm job."""
+    start, job_id = run * PERIOD - 60, 6100 + run
+    daemon = step_daemon(_pid(77000, run), job_id, start, start + 40)
+    leftover = Actor(
+        daemon.pid + 1,
+        "ray::Worker",
+        in_job(TRAINING, job_id, "sweep"),
+        start,
+        start + PERIOD,
+        parent=daemon.pid,
+        session=daemon.pid,
+        gpus=(6,),
+        gpu_mib=lambda age: 6100,
+        busy=lambda age: age < 40,
+    )
+    return [daemon, leftover]
+
+
+INCIDENTS: dict[str, Callable[[int], list[Actor]]] = {
+    "inference-leak": inference_leak,
+    "illegal-access": illegal_access,
+    "stopped-holder": stopped_holder,
+    "pool-plateau": pool_plateau,
+    "refit-ratchet": refit_ratchet,
+    "dead-owner": dead_owner,
+    "job-leftover": job_leftover,
+}

@@ -1,0 +1,1 @@
+"""The GPU driver, read through a worker process that can be replaced."""

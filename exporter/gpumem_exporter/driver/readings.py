@@ -1,0 +1,68 @@
+"""What a driver reports. Another vendor's driver would produce these same records."""
+
+from typing import NamedTuple, Protocol
+
+
+class Memory(NamedTuple):
+    total: int
+    used: int
+    free: int
+    reserved: int | None = None
+
+
+class Context(NamedTuple):
+    """One process on one device."""
+
+    pid: int
+    used_bytes: int | None
+    shares_activity: bool = False  # an MPS client: its work is charged to the server
+
+
+class Card(NamedTuple):
+    """What does not change about a device."""
+
+    gpu: int
+    uuid: str
+    model: str = ""
+    pci_address: str = ""
+    parent_uuid: str = ""
+    minor: int | None = None  # N in /dev/nvidiaN
+
+
+class DeviceReading(NamedTuple):
+    card: Card
+    lost: bool = False
+    partitioned: bool = False  # its memory and processes are reported by its MIG instances
+    memory: Memory | None = None
+    contexts: tuple[Context, ...] | None = None
+    # Seconds of work since the last reading, for the PIDs that did any. None if unknown.
+    activity: dict[int, float] | None = None
+    utilization: float | None = None
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+    problem: str = ""
+
+
+class Reading(NamedTuple):
+    driver_version: str
+    devices: tuple[DeviceReading, ...]
+
+
+class Failure(NamedTuple):
+    reason: str
+    message: str
+
+
+class Xid(NamedTuple):
+    gpu: int
+    uuid: str
+    xid: int
+    times: int
+    last_timestamp: float
+
+
+class Driver(Protocol):
+    def read(self) -> Reading | Failure: ...
+
+    def take_xids(self) -> list[Xid]:
+        """The errors that came since the last call."""

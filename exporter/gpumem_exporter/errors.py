@@ -1,0 +1,2 @@
+class UsageError(Exception):
+    """Bad input. The message is complete, and is shown without a traceback."""

@@ -1,0 +1,1 @@
+"""What the kernel knows about processes: /proc, cgroups and accounts."""

@@ -1,0 +1,65 @@
+"""What the host can say about processes. In every answer, a PID that is left out is unknown."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+from gpumem_exporter.host.cgroup import Placement
+from gpumem_exporter.model import HostMemory
+
+
+class Stat(NamedTuple):
+    command: str
+    state: str
+    parent: int
+    group: int
+    session: int
+    started: float  # seconds after boot
+    resident_bytes: int
+    threads: int = 1
+    forked_only: bool = False  # it never called exec, so it has all its parent's open files
+    kernel_thread: bool = False
+
+
+class Credentials(NamedTuple):
+    uid: int
+    placement: Placement
+
+
+class GpuFiles(NamedTuple):
+    minors: frozenset[int]
+    is_monitor: bool
+
+
+class MemoryLimit(NamedTuple):
+    limit: int
+    headroom: int | None
+
+
+class Host(Protocol):
+    in_host_pid_namespace: bool
+
+    def uptime(self) -> float:
+        """The clock for all durations. It never steps."""
+
+    def start_time(self, stat: Stat) -> float: ...
+
+    def pids(self) -> dict[int, int]:
+        """Every visible PID, with a number that changes when the PID is reused."""
+
+    def stats(self, pids: Iterable[int]) -> dict[int, Stat | None]:
+        """None for a process that certainly does not exist."""
+
+    def credentials(self, pids: Iterable[int]) -> dict[int, Credentials]: ...
+
+    def environments(self, pids: Iterable[int]) -> dict[int, dict[str, str]]:
+        """Only the batch schedulers' variables."""
+
+    def command_lines(self, pids: Iterable[int]) -> dict[int, str]: ...
+
+    def gpu_files(self, pids: Iterable[int]) -> dict[int, GpuFiles]: ...
+
+    def memory(self) -> HostMemory | None: ...
+
+    def memory_limits(self, placements: Iterable[Placement]) -> dict[Placement, MemoryLimit]: ...
+
+    def problem(self) -> str: ...

@@ -1,0 +1,82 @@
+"""A cgroup's memory limit, and how much of it is left."""
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from gpumem_exporter.host.cgroup import Placement
+from gpumem_exporter.host.facts import MemoryLimit
+
+_UNLIMITED = 2**60  # v1 writes "no limit" as a huge number
+_RECHECK_SECONDS = 60
+
+
+class _Files(NamedTuple):
+    limit: str
+    usage: str
+    page_cache: re.Pattern[str]
+
+
+_V1 = _Files(
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    re.compile(r"^total_(?:in)?active_file (\d+)", re.MULTILINE),
+)
+_V2 = _Files("memory.max", "memory.current", re.compile(r"^(?:in)?active_file (\d+)", re.MULTILINE))
+
+
+class _Level(NamedTuple):
+    folder: Path
+    files: _Files
+    limit: int
+
+
+class CgroupLimits:
+    def __init__(self, mount: Path) -> None:
+        self._mount = mount
+        self._levels: dict[str, list[_Level]] = {}
+        self._checked = time.monotonic()
+
+    def read(self, placements: Iterable[Placement]) -> dict[Placement, MemoryLimit]:
+        """For each, the level with the least room: not always the one with the least limit."""
+        if time.monotonic() - self._checked > _RECHECK_SECONDS:
+            self._levels, self._checked = {}, time.monotonic()
+        known, self._levels = self._levels, {}
+        room = cache(_room)
+        found = {}
+        for placement in placements:
+            path = placement.memory_cgroup
+            levels = self._levels[path] = known[path] if path in known else self._limited(path)
+            if rooms := [left for level in levels if (left := room(level))]:
+                found[placement] = min(rooms, key=lambda left: left.headroom or 0)
+        return found
+
+    def _limited(self, path: str) -> list[_Level]:
+        # In a container the mount shows only its own group, whose limit is not the process's.
+        if not path or ".." in path.split("/") or not os.path.isdir(self._mount / path):
+            return []
+        files = _V1 if path.startswith("memory") else _V2
+        levels = []
+        for level in (Path(path), *Path(path).parents):
+            try:
+                limit = int((self._mount / level / files.limit).read_text())
+            except (OSError, ValueError):  # no controller here, or "max"
+                continue
+            if limit < _UNLIMITED:
+                levels.append(_Level(self._mount / level, files, limit))
+        return levels
+
+
+def _room(level: _Level) -> MemoryLimit | None:
+    try:
+        usage = int((level.folder / level.files.usage).read_text())
+        statistics = (level.folder / "memory.stat").read_text()
+    except OSError:  # removed since
+        return None
+    # The kernel drops page cache before it kills anything.
+    page_cache = sum(map(int, level.files.page_cache.findall(statistics)))
+    return MemoryLimit(level.limit, min(level.limit, max(0, level.limit - usage + page_cache)))

@@ -1,0 +1,68 @@
+"""Runs calls that can block for ever, such as a read of a stuck process's /proc files."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_NEXT_STALL_SECONDS = 0.05
+_MAX_STALLS_PER_CALL = 6
+
+
+class _Run(threading.Thread, Generic[T]):
+    def __init__(self, read: Callable[[int], T], todo: deque[int], results: dict[int, T]) -> None:
+        super().__init__(daemon=True)
+        self._read, self._todo, self._results = read, todo, results
+        self.current = todo[0]
+        self.abandoned = False
+
+    def run(self) -> None:
+        while not self.abandoned:
+            try:
+                self.current = key = self._todo.popleft()
+            except IndexError:
+                return
+            try:
+                self._results[key] = self._read(key)
+            except OSError:
+                continue  # unknown, like a key that blocks
+
+    def finishes(self, patience: float) -> bool:
+        """Wait for as long as it makes progress."""
+        while self.is_alive():
+            before = self.current
+            self.join(patience)
+            if self.is_alive() and self.current == before:
+                self.abandoned = True
+                return False
+        return True
+
+
+class PatientReader(Generic[T]):
+    """A key that blocks costs one thread, and is not asked for again until that returns."""
+
+    def __init__(
+        self, read: Callable[[int], T], patience: float = 0.4, max_stuck: int = 128
+    ) -> None:
+        self._read, self._patience, self._max_stuck = read, patience, max_stuck
+        self._runs: list[_Run[T]] = []
+
+    def stuck(self) -> set[int]:
+        self._runs = [run for run in self._runs if run.is_alive()]
+        return {run.current for run in self._runs}
+
+    def read(self, keys: Iterable[int]) -> dict[int, T]:
+        """Keys that block or fail are left out."""
+        stuck = self.stuck()
+        todo = deque(key for key in keys if key not in stuck)
+        results: dict[int, T] = {}
+        for stalls in range(_MAX_STALLS_PER_CALL):
+            if not todo or len(self._runs) >= self._max_stuck:
+                break
+            run = _Run(self._read, todo, results)
+            run.start()
+            if not run.finishes(_NEXT_STALL_SECONDS if stalls else self._patience):
+                self._runs.append(run)
+        return results.copy()  # an abandoned run may still add to the original

@@ -1,0 +1,106 @@
+"""Every process of the host and who begot it, kept up by reading only what changed.
+
+The kernel forgets a parent when it dies. Remembering it is what lets an unprivileged exporter
+name the children that keep a dead process's memory.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from gpumem_exporter.host.facts import Host, Stat
+
+Key = tuple[int, float]  # a PID and its start time: unlike a PID, never reused
+
+_MAX_DEPTH = 32
+_SETTLING_SECONDS = 2  # until then it may still be between fork and exec
+# These adopt the first process of a container from the runtime's short-lived helper.
+_CONTAINER_SUPERVISORS = ("containerd-shim", "docker-containe", "conmon")
+
+
+class Entry:
+    __slots__ = ("first_parent", "key", "lineage", "pid", "stat")
+
+    def __init__(self, pid: int, stat: Stat, parent: "Entry | None") -> None:
+        self.pid, self.stat = pid, stat
+        self.key: Key = (pid, stat.started)
+        self.first_parent = stat.parent
+        # Its ancestors when first seen, nearest first, dead or alive.
+        self.lineage: tuple[Key, ...] = (parent.key, *parent.lineage[:_MAX_DEPTH]) if parent else ()
+
+
+class ProcessTable:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._listed: dict[int, int] = {}
+        self._settling: list[int] = []
+        self.entries: dict[int, Entry] = {}
+        self.newcomers: list[int] = []  # new or still settling at the last refresh
+
+    def refresh(self, wanted: Collection[int]) -> dict[int, Stat | None]:
+        """The wanted processes and their ancestors are always read afresh."""
+        listed = self._host.pids()
+        gone = self.entries.keys() - listed.keys()
+        for pid in gone:
+            del self.entries[pid]
+        adopted = [e.pid for e in self.entries.values() if e.stat.parent in gone] if gone else []
+        new = {pid for pid, _ in listed.items() - self._listed.items()}.union(self._settling)
+        stats = self.reread(new.union(wanted, adopted, self._ancestor_pids(wanted)))
+        for unread in new - stats.keys():
+            listed.pop(unread, None)  # so that it counts as new again
+        self._listed = listed
+        self.newcomers = [pid for pid in new if pid in self.entries]
+        recent = self._host.uptime() - _SETTLING_SECONDS
+        self._settling = [pid for pid in self.newcomers if self.entries[pid].stat.started > recent]
+        return stats
+
+    def reread(self, pids: Iterable[int]) -> dict[int, Stat | None]:
+        stats = self._host.stats(pids)
+        born = []
+        for pid, stat in stats.items():
+            entry = self.entries.get(pid)
+            if entry and stat and entry.stat.started == stat.started:
+                entry.stat = stat
+                continue
+            self.entries.pop(pid, None)
+            if stat and not stat.kernel_thread:
+                born.append((stat.started, pid, stat))
+        for _, pid, stat in sorted(born):
+            self.entries[pid] = Entry(pid, stat, self.entries.get(stat.parent))
+        return stats
+
+    def get(self, key: Key) -> Entry | None:
+        entry = self.entries.get(key[0])
+        return entry if entry and entry.key == key else None
+
+    def ancestors(self, entry: Entry) -> Iterator[Entry]:
+        """As they are now, nearest first."""
+        for _ in range(_MAX_DEPTH):
+            if not (parent := self.entries.get(entry.stat.parent)):
+                return
+            yield (entry := parent)
+
+    def was_adopted(self, entry: Entry) -> bool:
+        parent = self.entries.get(entry.stat.parent)
+        if entry.stat.session == entry.pid:
+            supervised = parent and parent.stat.command.startswith(_CONTAINER_SUPERVISORS)
+            return not supervised and entry.stat.parent != entry.first_parent
+        # A child shares its parent's session unless it leads its own. This holds without history.
+        stranger = parent and entry.stat.session not in (0, parent.stat.session)
+        return bool(stranger) or entry.stat.parent != entry.first_parent
+
+    def lost_a_parent(self, entry: Entry) -> bool:
+        """Itself or an ancestor in its session: workers outlive a server through their engine."""
+        for member in (entry, *self.ancestors(entry)):
+            if member.stat.command == "slurmstepd":  # daemonises itself
+                break
+            if self.was_adopted(member):
+                return True
+            if member.stat.session in (0, member.pid):
+                break
+        return False
+
+    def _ancestor_pids(self, pids: Iterable[int]) -> set[int]:
+        found: set[int] = set()
+        for pid in pids:
+            while (entry := self.entries.get(pid)) and (pid := entry.stat.parent) not in found:
+                found.add(pid)
+        return found & self.entries.keys()

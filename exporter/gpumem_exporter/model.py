@@ -1,0 +1,101 @@
+"""One immutable snapshot of the node. None always means unknown; an empty string means none."""
+
+from typing import Literal, NamedTuple
+
+from gpumem_exporter.driver.readings import Card, Failure, Memory, Xid
+
+OrphanReason = Literal["owner_dead", "zombie", "pod_deleted", "job_ended", "parent_died"]
+Trend = Literal["growing", "levelled_off"]
+
+OTHER_PID = 0  # stands for the processes past the limit
+
+
+class Owner(NamedTuple):
+    """The labels of a process's series."""
+
+    pid: int
+    command: str = ""
+    user: str = ""
+    namespace: str = ""
+    pod: str = ""
+    container: str = ""
+    workload: str = ""
+    job_id: str = ""
+    job_name: str = ""
+    extra: tuple[tuple[str, str], ...] = ()
+
+
+class ProcessInfo(NamedTuple):
+    uid: int | None = None
+    pod_uid: str = ""
+    container_id: str = ""
+    runtime: str = ""
+    systemd_unit: str = ""
+    scheduler: str = ""
+    array_job_id: str = ""
+    array_task_id: str = ""
+    job_verified: bool = False  # the job is known from more than the process's own word
+
+
+class Process(NamedTuple):
+    owner: Owner
+    info: ProcessInfo = ProcessInfo()
+    parent_pid: int | None = None
+    start_time: float | None = None
+    age_seconds: float | None = None
+    stopped: bool | None = None
+    orphan_reason: OrphanReason | None = None
+    holder_pids: tuple[int, ...] = ()
+    host_memory_bytes: int | None = None
+    host_limit_bytes: int | None = None
+    host_headroom_bytes: int | None = None
+
+
+class Holding(NamedTuple):
+    """What one process has on one device."""
+
+    pid: int
+    used_bytes: int | None
+    active_seconds: float | None = None
+    quiet_seconds: float | None = None  # how long it has been watched without doing any work
+    seen_active: bool = False
+    trend: Trend | None = None
+    growth_bytes_per_second: float | None = None
+
+
+class Device(NamedTuple):
+    card: Card
+    up: bool = True
+    partitioned: bool = False
+    blind: bool = False
+    memory: Memory | None = None
+    holdings: tuple[Holding, ...] | None = None
+    unattributed_bytes: int | None = None
+    unexplained: bool = False  # more is unattributed than the driver's usual overhead
+    suspect_pids: tuple[int, ...] = ()  # may be what keeps the unexplained memory
+    utilization: float | None = None
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+
+
+class SourceStatus(NamedTuple):
+    name: str
+    seconds: float
+    problem: str = ""
+
+
+class HostMemory(NamedTuple):
+    total: int
+    available: int
+
+
+class Snapshot(NamedTuple):
+    simulated: bool
+    failure: Failure | None
+    driver_version: str
+    devices: tuple[Device, ...]
+    processes: dict[int, Process]
+    xids: tuple[Xid, ...] = ()
+    host_memory: HostMemory | None = None
+    sources: tuple[SourceStatus, ...] = ()
+    omitted: int = 0

@@ -1,0 +1,1 @@
+"""Whose a process is: users, pods and batch jobs."""

@@ -1,0 +1,84 @@
+"""Which Slurm jobs run on this node, told from its step daemons: the controller is never asked."""
+
+import re
+from typing import NamedTuple
+
+from gpumem_exporter.host.facts import Host
+from gpumem_exporter.host.table import Entry, Key, ProcessTable
+
+_TITLE = re.compile(r"slurmstepd: \[([0-9]+)(?:\+[0-9]+)?\.(\w+)")
+_WHOLE_JOB_STEPS = ("batch", "extern")
+
+
+class Step(NamedTuple):
+    job_id: str
+    name: str
+    sluid: str
+    started: float
+
+
+class SlurmSteps:
+    def __init__(self, host: Host, table: ProcessTable) -> None:
+        self._host, self._table = host, table
+        self._steps: dict[Key, Step] = {}  # ended ones too, while a descendant lives
+        self._running: dict[str, list[Step]] = {}
+        self._trusted: dict[Key, str] = {}  # root's daemons, with their SLUID
+        self._new: set[Key] = set()
+        self.all_known = False
+
+    def refresh(self) -> None:
+        entries = self._table.entries.values()
+        daemons = [e for e in entries if e.stat.command in ("slurmd", "slurmstepd")]
+        # A step daemon's fork has its name until it becomes the task.
+        stats = self._table.reread(daemon.pid for daemon in daemons)
+        daemons = [
+            daemon
+            for daemon in daemons
+            if self._table.get(daemon.key)
+            and daemon.stat.command.startswith("slurm")
+            and daemon.stat.state != "Z"
+        ]
+        complete = self._learn(daemons) and all(daemon.pid in stats for daemon in daemons)
+        self.all_known = complete and bool(self._trusted)
+        self._running = {}
+        for key in self._trusted.keys() & self._steps.keys():
+            self._running.setdefault(self._steps[key].job_id, []).append(self._steps[key])
+        if ended := self._steps.keys() - self._trusted.keys():
+            for key in ended.difference(*(entry.lineage for entry in entries)):
+                del self._steps[key]
+
+    def job_above(self, entry: Entry) -> str:
+        return next((self._steps[key].job_id for key in entry.lineage if key in self._steps), "")
+
+    def job_of_sluid(self, sluid: str) -> str:
+        return next((step.job_id for step in self._steps.values() if step.sluid == sluid), "")
+
+    def has_ended(self, job_ids: frozenset[str], sluid: str, process_started: float) -> bool:
+        if not self.all_known or (sluid and sluid in self._trusted.values()):
+            return False
+        steps = [step for job_id in job_ids for step in self._running.get(job_id, ())]
+        # A requeued job keeps its number, but its new run began after this process did.
+        requeued = any(step.name in _WHOLE_JOB_STEPS for step in steps) and all(
+            step.started > process_started for step in steps
+        )
+        return requeued or not steps
+
+    def _learn(self, daemons: list[Entry]) -> bool:
+        """False if one of them could not be read."""
+        # A new one takes its title and its cgroup in separate moves, so it is read again.
+        settled = (self._trusted.keys() & self._steps.keys()) - self._new
+        known = {key: self._trusted[key] for key in settled}
+        before = set(self._steps)
+        unread = [daemon.pid for daemon in daemons if daemon.key not in known]
+        credentials, titles = self._host.credentials(unread), self._host.command_lines(unread)
+        self._trusted = {}
+        for daemon in daemons:
+            if daemon.key in known:
+                self._trusted[daemon.key] = known[daemon.key]
+            # Anyone can call a process slurmstepd.
+            elif (found := credentials.get(daemon.pid)) and found.uid == 0:
+                sluid = self._trusted[daemon.key] = found.placement.sluid
+                if title := _TITLE.match(titles.get(daemon.pid, "")):
+                    self._steps[daemon.key] = Step(title[1], title[2], sluid, daemon.stat.started)
+        self._new = self._steps.keys() - before
+        return all(pid in credentials and pid in titles for pid in unread)

@@ -1,0 +1,1 @@
+"""Following the sources over time, to make snapshots of the node."""

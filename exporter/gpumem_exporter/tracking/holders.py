@@ -1,0 +1,112 @@
+"""Finds who keeps memory that no live process is charged for.
+
+A forked child inherits its parent's open GPU files, and the driver frees nothing until the last
+copy closes. Where we may read other users' files they decide; else kinship must do.
+"""
+
+from collections.abc import Collection
+
+from gpumem_exporter.host.facts import GpuFiles, Host
+from gpumem_exporter.host.table import Entry, Key, ProcessTable
+
+_SEARCH_SECONDS = 30
+# The kernel cuts names at 15 characters. Other monitors are known by what they map.
+_NEVER_HOLDERS = (
+    "nvidia-cuda-mps",
+    "nvidia-persiste",
+    "nvidia-smi",
+    "nv-fabricmanage",
+    "nv-hostengine",
+    "dcgm-exporter",
+    "gpumem-exporter",
+)
+
+
+class HolderSearch:
+    def __init__(self, host: Host, table: ProcessTable) -> None:
+        self._host, self._table = host, table
+        self._files: dict[Key, GpuFiles | None] = {}
+        self._searched_at = 0.0
+        self._charged: Collection[int] = ()
+        self._candidates: list[Entry] | None = None
+
+    def begin(self, charged: Collection[int]) -> None:
+        """Start a round. Nothing is read until a question is asked."""
+        self._charged, self._candidates = charged, None
+        if self._host.uptime() - self._searched_at > _SEARCH_SECONDS:
+            self._files = {}
+
+    def holders(self, pid: int, minors: Collection[int | None]) -> list[Entry]:
+        """Who keeps the memory of a dead or zombie PID."""
+        found = []
+        for entry in self._search():
+            owner = self._charged_kin(entry)
+            if self._files[entry.key] is None:
+                holds = owner == pid and self._inherited_files(entry, pid)
+            else:
+                related = owner == pid or (owner is None and self._is_stray(entry))
+                holds = related and self._has_open(entry, minors)
+            if holds:
+                found.append(entry)
+        return found
+
+    def suspects(self, minor: int | None) -> list[Entry]:
+        """Who has a GPU open, with no charged process to account for it."""
+        return [
+            entry
+            for entry in self._search()
+            if self._has_open(entry, [minor]) and self._charged_kin(entry) is None
+        ]
+
+    def _search(self) -> list[Entry]:
+        if self._candidates is None:
+            if not self._files:
+                self._searched_at = self._host.uptime()
+            entries = self._table.entries
+            # Read again, since an exec since we last looked has closed the GPU's files.
+            self._table.reread([e.pid for e in entries.values() if e.stat.forked_only])
+            self._candidates = [
+                entry
+                for entry in entries.values()
+                if entry.pid not in self._charged
+                and entry.stat.state != "Z"
+                and not entry.stat.command.startswith(_NEVER_HOLDERS)
+            ]
+            unread = [entry for entry in self._candidates if entry.key not in self._files]
+            files = self._host.gpu_files(entry.pid for entry in unread)
+            self._files.update({entry.key: files.get(entry.pid) for entry in unread})
+        return self._candidates
+
+    def _has_open(self, entry: Entry, minors: Collection[int | None]) -> bool:
+        files = self._files[entry.key]
+        if not files or files.is_monitor:
+            return False
+        return bool(files.minors) if None in minors else not files.minors.isdisjoint(minors)
+
+    def _charged_kin(self, entry: Entry) -> int | None:
+        """The nearest charged process that it descends from."""
+        kin = [pid for pid, _ in entry.lineage] + [entry.stat.group, entry.stat.session]
+        return next((pid for pid in kin if pid in self._charged), None)
+
+    def _inherited_files(self, entry: Entry, pid: int) -> bool:
+        """No exec lies between it and the owner, as far as those in between still live."""
+        lineage = [key[0] for key in entry.lineage]
+        if pid in lineage:
+            between = [self._table.get(key) for key in entry.lineage[: lineage.index(pid)]]
+        else:
+            between = [*self._table.ancestors(entry)]
+            between = [e for e in between if e and pid in (e.stat.group, e.stat.session)]
+        return all(member.stat.forked_only for member in (entry, *between) if member)
+
+    def _is_stray(self, entry: Entry) -> bool:
+        """A fork whose parent is not the process that it was forked from."""
+        for parent in self._table.ancestors(entry):
+            if not entry.stat.forked_only:
+                return False
+            if self._table.was_adopted(entry) or parent.stat.command != entry.stat.command:
+                # A parent with the GPU open, such as a loader of a CUDA library, explains it.
+                inherited = self._files.get(parent.key)
+                if not (inherited and inherited.minors):
+                    return True
+            entry = parent
+        return False

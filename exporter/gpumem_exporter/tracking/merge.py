@@ -1,0 +1,74 @@
+"""Adds what a running exporter remembers to a snapshot that was taken just now."""
+
+from gpumem_exporter.model import Device, Holding, Process, Snapshot
+
+_START_TOLERANCE_SECONDS = 2
+
+
+def same_node(fresh: Snapshot, served: Snapshot) -> bool:
+    uuids = {device.card.uuid for device in fresh.devices} - {""}
+    return any(device.card.uuid in uuids for device in served.devices)
+
+
+def with_history(fresh: Snapshot, served: Snapshot) -> Snapshot:
+    known = {
+        pid: old
+        for pid, old in served.processes.items()
+        if pid in fresh.processes and _same_process(fresh.processes[pid], old)
+    }
+    histories = {
+        (device.card.uuid, holding.pid): holding
+        for device in served.devices
+        for holding in device.holdings or ()
+        if holding.pid in known
+    }
+    # It speaks for the cluster: we did not ask the API ourselves.
+    sources = [source for source in fresh.sources if source.name != "kubernetes"]
+    sources += [source for source in served.sources if source.name == "kubernetes"]
+    return fresh._replace(
+        devices=tuple(_device(device, histories) for device in fresh.devices),
+        processes={
+            pid: _process(new, known[pid]) if pid in known else new
+            for pid, new in fresh.processes.items()
+        },
+        sources=tuple(sources),
+    )
+
+
+def _same_process(new: Process, old: Process) -> bool:
+    # A dead owner's PID may be someone else's by now; only the exporter knows that.
+    if new.start_time is None or old.orphan_reason == "owner_dead":
+        return True
+    return abs(new.start_time - (old.start_time or 0)) < _START_TOLERANCE_SECONDS
+
+
+def _device(device: Device, histories: dict[tuple[str, int], Holding]) -> Device:
+    if device.holdings is None:
+        return device
+    holdings = (
+        histories.get((device.card.uuid, new.pid), new)._replace(used_bytes=new.used_bytes)
+        for new in device.holdings
+    )
+    return device._replace(holdings=tuple(holdings))
+
+
+def _process(new: Process, old: Process) -> Process:
+    """We may have privileges that it lacks; it has seen what is gone by now."""
+    if old.orphan_reason == "owner_dead":
+        return old._replace(holder_pids=new.holder_pids or old.holder_pids)
+    if old.info.uid is None:
+        return new
+    job = new if new.owner.job_id and not old.info.job_verified else old
+    same_job = new.owner.job_id == job.owner.job_id
+    weak = new.orphan_reason in (None, "parent_died")
+    return new._replace(
+        owner=old.owner._replace(
+            job_id=job.owner.job_id,
+            job_name=job.owner.job_name or (new.owner.job_name if same_job else ""),
+        ),
+        info=job.info,
+        start_time=old.start_time,
+        age_seconds=old.age_seconds,
+        orphan_reason=(old.orphan_reason if weak else None) or new.orphan_reason,
+        holder_pids=new.holder_pids or old.holder_pids,
+    )

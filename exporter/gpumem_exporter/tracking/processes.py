@@ -1,0 +1,170 @@
+"""Follows each process that the driver charges: whose it is, and whether it is an orphan."""
+
+import time
+from collections.abc import Collection, Mapping
+
+from gpumem_exporter.config import Config
+from gpumem_exporter.driver.readings import Card
+from gpumem_exporter.host.accounts import Accounts
+from gpumem_exporter.host.cgroup import Placement
+from gpumem_exporter.host.facts import Host, MemoryLimit, Stat
+from gpumem_exporter.host.table import Entry, ProcessTable
+from gpumem_exporter.model import OrphanReason, Owner, Process, ProcessInfo, SourceStatus
+from gpumem_exporter.owners.pods import Pods
+from gpumem_exporter.owners.resolver import Identity, Resolver
+from gpumem_exporter.tracking.holders import HolderSearch
+from gpumem_exporter.tracking.watch import Watchlist
+
+
+class Subject:
+    """One process, from its first sighting until neither the driver nor the kernel knows it."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.cards: Collection[Card] = ()
+        self.entry: Entry | None = None  # None until it has been seen alive
+        self.stat: Stat | None = None  # None unless it was read in this round
+        self.identity: Identity | None = None
+        self.start_time: float | None = None
+        self.sightings = self.times_missing = 0
+        self.dead = False
+        self.holders: list[Entry] = []
+        self.orphaned_since: dict[OrphanReason, float] = {}
+
+
+class ProcessTracker:
+    def __init__(self, host: Host, accounts: Accounts, pods: Pods, config: Config) -> None:
+        self._host = host
+        self._grace = config.orphans.grace_seconds
+        self._table = ProcessTable(host)
+        allowed = (*config.kubernetes.pod_labels, *config.kubernetes.pod_annotations)
+        pods_name_users = any(label == "user" for _, label in allowed)
+        self._resolver = Resolver(host, self._table, accounts, pods, pods_name_users)
+        self._watchlist = Watchlist(config.processes.watch, host, self._table)
+        self.search = HolderSearch(host, self._table)
+        self.subjects: dict[int, Subject] = {}
+        self.statuses: list[SourceStatus] = []
+
+    def update(
+        self, charged: Mapping[int, Collection[Card]], readable_gpus: Collection[int]
+    ) -> dict[int, Process]:
+        began = time.monotonic()
+        stats = self._table.refresh(charged.keys() | self._watchlist.pids())
+        self._watchlist.refresh()
+        present = charged.keys() | self._watchlist.pids()
+        stats |= self._table.reread(present - stats.keys())
+        steps_began = time.monotonic()
+        self._resolver.steps.refresh()
+        steps_seconds = time.monotonic() - steps_began
+
+        self._forget(present, readable_gpus)
+        subjects = [self._sight(pid, stats, charged.get(pid, ())) for pid in sorted(present)]
+        self.search.begin(charged)
+        self._identify(subjects)
+        identities = [subject.identity for subject in subjects if subject.identity]
+        self._resolver.fill_in(identities)
+        limits = self._host.memory_limits({identity.placement for identity in identities})
+        now = self._host.uptime()
+        processes = {
+            subject.pid: self._describe(subject, now, limits)
+            for subject in subjects
+            # Most likely it was exiting as we read it, and would leave a nameless series behind.
+            if subject.identity or subject.sightings > 1
+        }
+        self.statuses = [
+            SourceStatus("proc", time.monotonic() - began, self._host.problem()),
+            *self._resolver.statuses(identities, steps_seconds),
+        ]
+        return processes
+
+    def _forget(self, present: Collection[int], readable_gpus: Collection[int]) -> None:
+        """Labels outlast a driver outage, and a spell in which the process uses no GPU."""
+        self.subjects = {
+            pid: subject
+            for pid, subject in self.subjects.items()
+            if pid in present
+            or (subject.entry and self._table.get(subject.entry.key))
+            or any(card.gpu not in readable_gpus for card in subject.cards)
+        }
+
+    def _sight(self, pid: int, stats: dict[int, Stat | None], cards: Collection[Card]) -> Subject:
+        subject = self.subjects.get(pid) or Subject(pid)
+        entry = self._table.entries.get(pid) if stats.get(pid) else None
+        if entry and (subject.times_missing or subject.entry not in (None, entry)):
+            # The PID was reused. While a holder lives, the memory is still the dead owner's.
+            if subject.dead and any(self._table.get(holder.key) for holder in subject.holders):
+                entry = None
+            else:
+                subject = Subject(pid)
+        self.subjects[pid] = subject
+        subject.cards = cards
+        subject.sightings += 1
+        subject.stat = entry.stat if entry else None
+        if entry and not subject.entry:
+            subject.entry, subject.start_time = entry, self._host.start_time(entry.stat)
+        if not entry and pid in stats:
+            subject.times_missing += 1
+        return subject
+
+    def _identify(self, subjects: list[Subject]) -> None:
+        unnamed = [s.entry for s in subjects if s.entry and s.stat and not s.identity]
+        for pid, identity in self._resolver.identify(unnamed).items():
+            self.subjects[pid].identity = identity
+        for subject in subjects:
+            is_zombie = subject.stat is not None and subject.stat.state == "Z"
+            # Missing once is an ordinary exit between the driver's answer and ours.
+            if subject.times_missing > 1 or (is_zombie and subject.cards):
+                self._find_holders(subject)
+
+    def _find_holders(self, subject: Subject) -> None:
+        subject.holders = self.search.holders(subject.pid, [card.minor for card in subject.cards])
+        if subject.times_missing:
+            # In a PID namespace of our own, a PID that we never saw may live outside it.
+            subject.dead |= bool(
+                subject.entry or subject.holders or self._host.in_host_pid_namespace
+            )
+        if not subject.identity and subject.holders:
+            heirs = list(self._resolver.identify(subject.holders).values())
+            if len({(heir.uid, heir.info.pod_uid, heir.job.job_id) for heir in heirs}) == 1:
+                subject.identity = heirs[0]
+                subject.identity.owner = heirs[0].owner._replace(pid=subject.pid)
+
+    def _describe(
+        self, subject: Subject, now: float, limits: dict[Placement, MemoryLimit]
+    ) -> Process:
+        identity, stat, entry = subject.identity, subject.stat, subject.entry
+        reason = self._orphan_reason(subject, now) if subject.cards else None
+        resident = stat.resident_bytes if stat and stat.state != "Z" else None
+        limit = None
+        if identity and resident is not None:
+            limit = limits.get(identity.placement, identity.container_limit)
+        holders = subject.holders if reason in ("owner_dead", "zombie") else ()
+        return Process(
+            owner=identity.owner if identity else Owner(subject.pid),
+            info=identity.info if identity else ProcessInfo(),
+            parent_pid=stat.parent if stat else None,
+            start_time=subject.start_time,
+            age_seconds=now - entry.stat.started if entry else None,
+            stopped=stat.state in "Tt" if stat else None,
+            orphan_reason=reason,
+            holder_pids=tuple(sorted(holder.pid for holder in holders)),
+            host_memory_bytes=resident,
+            host_limit_bytes=limit.limit if limit else None,
+            host_headroom_bytes=limit.headroom if limit else None,
+        )
+
+    def _orphan_reason(self, subject: Subject, now: float) -> OrphanReason | None:
+        identity, stat, entry = subject.identity, subject.stat, subject.entry
+        evidence: dict[OrphanReason, object] = {
+            "owner_dead": subject.dead,
+            "zombie": stat and stat.state == "Z",
+            "pod_deleted": identity and identity.pod_is_gone,
+            "job_ended": identity and self._resolver.job_has_ended(identity),
+            "parent_died": stat and entry and self._table.lost_a_parent(entry),
+        }
+        subject.orphaned_since = since = {
+            reason: subject.orphaned_since.get(reason, now)
+            for reason, holds in evidence.items()
+            if holds
+        }
+        return next((reason for reason in since if now - since[reason] >= self._grace), None)

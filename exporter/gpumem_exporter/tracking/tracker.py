@@ -1,0 +1,148 @@
+"""Joins the driver's reading with what is known of the processes, into one snapshot."""
+
+import time
+
+from gpumem_exporter.config import Config
+from gpumem_exporter.driver.readings import Card, DeviceReading, Driver, Failure, Reading, Xid
+from gpumem_exporter.host.accounts import Accounts
+from gpumem_exporter.host.facts import Host
+from gpumem_exporter.model import Device, Process, Snapshot, SourceStatus
+from gpumem_exporter.owners.pods import Pods
+from gpumem_exporter.tracking.history import History
+from gpumem_exporter.tracking.processes import ProcessTracker, Subject
+
+# What the driver keeps for itself without charging anyone: 181 MiB was seen at 32 processes.
+_USUAL_OVERHEAD = 512 * 2**20
+_OVERHEAD_PER_PROCESS = 8 * 2**20
+
+_Histories = dict[tuple[Card, Subject], History]
+
+
+class Tracker:
+    def __init__(
+        self,
+        driver: Driver,
+        host: Host,
+        accounts: Accounts,
+        pods: Pods,
+        config: Config,
+        simulated: bool = False,
+    ) -> None:
+        self._driver, self._host, self._simulated = driver, host, simulated
+        self._processes = ProcessTracker(host, accounts, pods, config)
+        self._histories: _Histories = {}
+        self._xids: dict[tuple[str, int], Xid] = {}
+        self._cards: dict[str, Card] = {}  # whole GPUs by UUID, to miss them when they vanish
+        self._unexplained: set[Card] = set()
+
+    def snapshot(self) -> Snapshot:
+        began = time.monotonic()
+        answer = self._driver.read()
+        seconds = time.monotonic() - began
+        self._count_xids()
+        failure = answer if isinstance(answer, Failure) else None
+        readings = self._with_lost_gpus(answer) if isinstance(answer, Reading) else []
+
+        charged: dict[int, list[Card]] = {}
+        for reading in readings:
+            for context in reading.contexts or ():
+                charged.setdefault(context.pid, []).append(reading.card)
+        readable = {reading.card.gpu for reading in readings if reading.contexts is not None}
+        processes = self._processes.update(charged, readable)
+
+        earlier = self._histories
+        self._histories = {
+            (card, subject): history
+            for (card, subject), history in earlier.items()
+            if card.gpu not in readable and subject.pid in self._processes.subjects
+        }
+        for (_, subject), history in self._histories.items():
+            history.record(subject.pid, None, None, self._host.uptime())
+        devices = tuple(self._device(reading, processes, earlier) for reading in readings)
+        self._unexplained = {device.card for device in devices if device.unexplained}
+        return Snapshot(
+            simulated=self._simulated,
+            failure=failure,
+            driver_version=answer.driver_version if isinstance(answer, Reading) else "",
+            devices=devices,
+            processes=processes,
+            xids=tuple(self._xids.values()),
+            host_memory=self._host.memory(),
+            sources=(*_driver_statuses(failure, readings, seconds), *self._processes.statuses),
+        )
+
+    def _count_xids(self) -> None:
+        for xid in self._driver.take_xids():
+            before = self._xids.get((xid.uuid, xid.xid))
+            times = xid.times + (before.times if before else 0)
+            self._xids[xid.uuid, xid.xid] = xid._replace(times=times)
+
+    def _with_lost_gpus(self, reading: Reading) -> list[DeviceReading]:
+        """A new worker can't name a lost GPU, and may not even count it."""
+        named = [device for device in reading.devices if device.card.uuid]
+        self._cards |= {d.card.uuid: d.card for d in named if not d.card.parent_uuid}
+        missing = self._cards.keys() - {device.card.uuid for device in named}
+        lost = [
+            DeviceReading(self._cards[uuid], lost=True, problem="the driver no longer has it")
+            for uuid in sorted(missing)
+        ]
+        known = {device.card.gpu for device in lost}
+        nameless = [d for d in reading.devices if not d.card.uuid and d.card.gpu not in known]
+        return sorted([*named, *lost, *nameless], key=lambda device: device.card.gpu)
+
+    def _device(
+        self, reading: DeviceReading, processes: dict[int, Process], earlier: _Histories
+    ) -> Device:
+        card, memory, contexts = reading.card, reading.memory, reading.contexts
+        device = Device(
+            card,
+            up=not reading.lost,
+            partitioned=reading.partitioned,
+            memory=memory,
+            utilization=reading.utilization,
+            power_watts=reading.power_watts,
+            power_limit_watts=reading.power_limit_watts,
+        )
+        if contexts is None:
+            return device
+        now = self._host.uptime()
+        holdings, blind = [], False
+        for pid, used, shares_activity in contexts:
+            if pid in processes:
+                subject = self._processes.subjects[pid]
+                history = earlier.get((card, subject)) or History(now)
+                self._histories[card, subject] = history
+                activity = None if shares_activity or subject.dead else reading.activity
+                holdings.append(history.record(pid, used, activity, now))
+                blind |= not (subject.entry or subject.dead)
+        device = device._replace(holdings=tuple(holdings), blind=blind)
+
+        sizes = [context.used_bytes for context in contexts if context.used_bytes is not None]
+        if not memory or len(sizes) < len(contexts):
+            return device
+        unattributed = max(0, memory.used - sum(sizes))
+        unexplained = unattributed > _USUAL_OVERHEAD + _OVERHEAD_PER_PROCESS * len(sizes)
+        # The two figures are not read at one instant, so once proves nothing.
+        persists = unexplained and card in self._unexplained
+        # The driver silently leaves out whatever lives outside our PID namespace.
+        blind |= unexplained and (persists or not sizes) and not self._host.in_host_pid_namespace
+        suspects = self._processes.search.suspects(card.minor) if persists else []
+        return device._replace(
+            blind=blind,
+            unattributed_bytes=unattributed,
+            unexplained=unexplained,
+            suspect_pids=tuple(sorted(entry.pid for entry in suspects)),
+        )
+
+
+def _driver_statuses(
+    failure: Failure | None, readings: list[DeviceReading], seconds: float
+) -> list[SourceStatus]:
+    if failure:
+        return [SourceStatus("driver", seconds, f"can't read the driver: {failure.message}")]
+    lost = [f"GPU {r.card.gpu} is lost ({r.problem})" for r in readings if r.lost]
+    unlisted = [f"GPU {r.card.gpu}: {r.problem}" for r in readings if r.problem and not r.lost]
+    return [
+        SourceStatus("driver", seconds, "; ".join(lost)),
+        SourceStatus("driver_processes", seconds, "; ".join(unlisted)),
+    ]

@@ -1,0 +1,1 @@
+"""Snapshots as text. Nothing here does I/O."""

@@ -1,0 +1,164 @@
+"""The Prometheus text format. Written directly, so that a process's labels are built once for
+all its series: that is most of a scrape's work."""
+
+from collections.abc import Iterable
+
+from gpumem_exporter import __version__
+from gpumem_exporter.driver.readings import Memory
+from gpumem_exporter.model import OTHER_PID, Device, Owner, Process, Snapshot
+from gpumem_exporter.text import label_value
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+HELP = {
+    "up": "1 if the driver answered.",
+    "driver_failure_info": "Why the driver did not answer.",
+    "build_info": "The exporter's version.",
+    "simulated": "1 if this node is the demo's simulation.",
+    "source_success": "1 if the source works.",
+    "source_duration_seconds": "How long the source's last read took.",
+    "processes_omitted": 'Processes past the limit, summed as pid="other".',
+    "host_memory_total_bytes": "The node's RAM.",
+    "host_memory_available_bytes": "RAM that the kernel could still hand out.",
+    "device_up": "1 if the GPU answers, 0 if it is lost.",
+    "device_info": "The GPU's model, driver and address.",
+    "device_blind": "1 if memory is in use and the exporter can't see whose it is.",
+    "device_memory_total_bytes": "Used, free and reserved memory together.",
+    "device_memory_used_bytes": "Memory in use, without the driver's reserve.",
+    "device_memory_free_bytes": "Free memory.",
+    "device_memory_reserved_bytes": "The driver's reserve.",
+    "device_memory_unattributed_bytes": "Memory in use and charged to no process.",
+    "device_utilization_ratio": "Share of the last second or less in which a kernel ran.",
+    "device_power_watts": "Power draw.",
+    "device_power_limit_watts": "Enforced power limit.",
+    "device_xid_errors_total": "Xid errors since the exporter started.",
+    "device_xid_last_timestamp_seconds": "When the last Xid error of this number came.",
+    "process_memory_used_bytes": "GPU memory of a process.",
+    "process_active_seconds_total": "Time in which the process used this GPU.",
+    "process_start_time_seconds": "When the process started.",
+    "process_stopped": "1 while the process is suspended.",
+    "process_orphaned": "1 if the process has outlived what it belonged to.",
+    "process_holder_info": "A live process that keeps a dead owner's memory.",
+    "process_info": "The identifiers of a process's user, pod, container, unit and job.",
+    "process_host_memory_bytes": "Resident host RAM of a process.",
+    "process_host_memory_limit_bytes": "The memory limit that binds the process.",
+    "process_host_memory_headroom_bytes": "What is left under that limit, for all who share it.",
+}
+_HEADERS = {
+    name: f"# HELP gpumem_{name} {text}\n"
+    f"# TYPE gpumem_{name} {'counter' if name.endswith('_total') else 'gauge'}\n"
+    for name, text in HELP.items()
+}
+_INFO_LABELS = (
+    "uid",
+    "pod_uid",
+    "container_id",
+    "systemd_unit",
+    "scheduler",
+    "array_job_id",
+    "array_task_id",
+)
+
+
+class _Exposition:
+    def __init__(self) -> None:
+        self._lines: dict[str, list[str]] = {name: [] for name in HELP}
+
+    def add(self, name: str, labels: str, value: float | None) -> None:
+        if value is not None:
+            braced = labels and f"{{{labels}}}"
+            self._lines[name].append(f"gpumem_{name}{braced} {+value}\n")  # + makes True a 1
+
+    def text(self) -> str:
+        return "".join(_HEADERS[name] + "".join(ls) for name, ls in self._lines.items() if ls)
+
+
+def _join(pairs: Iterable[tuple[str, object]]) -> str:
+    return ",".join(
+        name + '="' + label_value(str(value)).replace("\\", r"\\").replace('"', r"\"") + '"'
+        for name, value in pairs
+        if value not in ("", None)
+    )
+
+
+def _labels(**pairs: object) -> str:
+    return _join(pairs.items())
+
+
+def _owner_labels(owner: Owner) -> str:
+    if owner.pid == OTHER_PID:
+        return _labels(pid="other")
+    return _join([*zip(Owner._fields[:-1], owner, strict=False), *owner.extra])
+
+
+def render(snapshot: Snapshot) -> str:
+    out = _Exposition()
+    _add_node(out, snapshot)
+    owners = {pid: _owner_labels(process.owner) for pid, process in snapshot.processes.items()}
+    for pid, process in snapshot.processes.items():
+        _add_process(out, process, owners[pid])
+    for device in snapshot.devices:
+        labels = _labels(gpu=device.card.gpu, gpu_uuid=device.card.uuid)
+        _add_device(out, device, labels, snapshot.driver_version)
+        for holding in device.holdings or ():
+            process, both = snapshot.processes[holding.pid], f"{labels},{owners[holding.pid]}"
+            out.add("process_memory_used_bytes", both, holding.used_bytes)
+            out.add("process_active_seconds_total", both, holding.active_seconds)
+            out.add("process_start_time_seconds", both, process.start_time)
+            out.add("process_stopped", both, process.stopped)
+            if process.orphan_reason:
+                out.add("process_orphaned", f"{both},{_labels(reason=process.orphan_reason)}", 1)
+    return out.text()
+
+
+def _add_node(out: _Exposition, snapshot: Snapshot) -> None:
+    out.add("up", "", snapshot.failure is None)
+    if snapshot.failure:
+        out.add("driver_failure_info", _labels(reason=snapshot.failure.reason), 1)
+    out.add("build_info", _labels(version=__version__), 1)
+    out.add("simulated", "", snapshot.simulated)
+    out.add("processes_omitted", "", snapshot.omitted)
+    for source in snapshot.sources:
+        out.add("source_success", _labels(source=source.name), not source.problem)
+        out.add("source_duration_seconds", _labels(source=source.name), round(source.seconds, 6))
+    if snapshot.host_memory:
+        out.add("host_memory_total_bytes", "", snapshot.host_memory.total)
+        out.add("host_memory_available_bytes", "", snapshot.host_memory.available)
+    for xid in snapshot.xids:
+        labels = _labels(gpu=xid.gpu, gpu_uuid=xid.uuid, xid=xid.xid)
+        out.add("device_xid_errors_total", labels, xid.times)
+        out.add("device_xid_last_timestamp_seconds", labels, xid.last_timestamp)
+
+
+def _add_device(out: _Exposition, device: Device, labels: str, driver_version: str) -> None:
+    card = device.card
+    out.add("device_up", labels, device.up)
+    info = _labels(
+        gpu=card.gpu,
+        gpu_uuid=card.uuid,
+        model=card.model,
+        driver_version=driver_version,
+        pci_address=card.pci_address,
+        parent_uuid=card.parent_uuid,
+    )
+    out.add("device_info", info, 1)
+    if device.holdings is not None:
+        out.add("device_blind", labels, device.blind)
+    for kind, size in zip(Memory._fields, device.memory or (), strict=False):
+        out.add(f"device_memory_{kind}_bytes", labels, size)
+    out.add("device_memory_unattributed_bytes", labels, device.unattributed_bytes)
+    out.add("device_utilization_ratio", labels, device.utilization)
+    out.add("device_power_watts", labels, device.power_watts)
+    out.add("device_power_limit_watts", labels, device.power_limit_watts)
+
+
+def _add_process(out: _Exposition, process: Process, owner: str) -> None:
+    pid = process.owner.pid
+    out.add("process_host_memory_bytes", owner, process.host_memory_bytes)
+    out.add("process_host_memory_limit_bytes", owner, process.host_limit_bytes)
+    out.add("process_host_memory_headroom_bytes", owner, process.host_headroom_bytes)
+    if pid != OTHER_PID:
+        info = [(name, getattr(process.info, name)) for name in _INFO_LABELS]
+        out.add("process_info", _join([("pid", pid), *info]), 1)
+    for holder in process.holder_pids:
+        out.add("process_holder_info", _labels(pid=pid, holder_pid=holder), 1)

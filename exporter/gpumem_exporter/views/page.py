@@ -1,0 +1,80 @@
+"""The node's page: the table of `who`, in one file with no script and no outside request."""
+
+import html
+
+from gpumem_exporter import __version__
+from gpumem_exporter.model import Snapshot
+from gpumem_exporter.text import printable
+from gpumem_exporter.views.units import duration, size
+from gpumem_exporter.views.verdicts import Gpu, Row, judge, notices
+
+CONTENT_TYPE = "text/html; charset=utf-8"
+
+_STYLE = """
+:root { color-scheme: light dark; --line: #8884; --bad: #d1342f; --warn: #b06d00; --good: #2c8a4b }
+body { font: 15px/1.45 system-ui, sans-serif;
+  max-width: 90rem; margin: 1.5rem auto; padding: 0 1rem }
+h1 { font-size: 1.4rem; margin: 0 } h2 { font-size: 1.05rem; margin: 1.6rem 0 .2rem }
+h2 small, footer, th { font-weight: 400; opacity: .75 } footer { margin-top: 2rem }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; table-layout: fixed; width: 100%; min-width: 68rem }
+th, td { text-align: left; padding: .3rem .5rem; border-bottom: 1px solid var(--line);
+  overflow-wrap: anywhere; vertical-align: top }
+th { font-size: .8rem } code { font-size: .85rem; user-select: all }
+meter { width: 4.5rem; margin-right: .5rem }
+.notice { border-left: 4px solid var(--warn); background: #8882; padding: .5rem .8rem }
+.orphaned, .growing { color: var(--bad); font-weight: 600 }
+.stopped, .idle { color: var(--warn); font-weight: 600 } .active { color: var(--good) }
+"""
+_COLUMNS = {
+    "PID": 6,
+    "User": 8,
+    "Command": 10,
+    "Memory": 14,
+    "Age": 6,
+    "Verdict": 18,
+    "Belongs to": 18,
+    "To free it": 20,
+}
+_HEAD = "".join(f'<th style="width:{width}%">{name}</th>' for name, width in _COLUMNS.items())
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def render(snapshot: Snapshot, host_name: str) -> str:
+    title = _text(f"GPU memory on {host_name}")
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">"
+        f'<link rel="icon" href="data:,"><title>{title}</title><style>{_STYLE}</style>'
+        f"<h1>{title}</h1>"
+        + "".join(f'<p class="notice">{_text(notice)}</p>' for notice in notices(snapshot))
+        + "".join(map(_section, judge(snapshot)))
+        + f'<footer>gpumem-exporter {__version__} · <a href="metrics">Metrics</a> · '
+        '<a href="api/v1/node">JSON</a> · It only observes: no command here is ever run.</footer>'
+    )
+
+
+def _section(gpu: Gpu) -> str:
+    rows = "".join(_row(gpu, row) for row in gpu.rows)
+    return (
+        f"<section><h2>{_text(gpu.title)} <small>{_text(gpu.usage)}</small></h2>"
+        + (rows and f'<div class="scroll"><table><tr>{_HEAD}</tr>{rows}</table></div>')
+        + (gpu.note and f"<p>{_text(gpu.note)}</p>")
+        + "</section>"
+    )
+
+
+def _row(gpu: Gpu, row: Row) -> str:
+    owner, share = row.process.owner, gpu.share(row)
+    bar = "" if share is None else f'<meter value="{share:.3f}" title="{share:.0%}"></meter>'
+    return (
+        f"<tr><td>{row.pid}</td><td>{_text(owner.user)}</td><td>{_text(owner.command)}</td>"
+        f"<td>{bar}{size(row.holding.used_bytes)}</td><td>{duration(row.process.age_seconds)}</td>"
+        f'<td class="{row.verdict}">{_text(row.detail)}</td><td>{_text(row.belongs_to)}</td>'
+        f"<td><code>{_text(row.free_command)}</code></td></tr>"
+    )

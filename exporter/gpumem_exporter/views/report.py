@@ -1,0 +1,131 @@
+"""The JSON of `who --json` and /api/v1/node, and the way back to a snapshot. null is unknown."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar, get_args
+
+from gpumem_exporter.driver.readings import Card, Failure, Memory
+from gpumem_exporter.model import (
+    Device,
+    Holding,
+    OrphanReason,
+    Owner,
+    Process,
+    ProcessInfo,
+    Snapshot,
+    SourceStatus,
+    Trend,
+)
+from gpumem_exporter.views.verdicts import Gpu, Row, judge
+
+CONTENT_TYPE = "application/json"
+
+T = TypeVar("T")
+
+
+def render(snapshot: Snapshot) -> str:
+    report = {
+        "simulated": snapshot.simulated,
+        "driver_version": snapshot.driver_version,
+        "driver_failure": snapshot.failure and snapshot.failure._asdict(),
+        "problems": {source.name: source.problem for source in snapshot.sources if source.problem},
+        "gpus": [_gpu(gpu) for gpu in judge(snapshot)],
+    }
+    return json.dumps(report, indent=2) + "\n"
+
+
+def _gpu(gpu: Gpu) -> dict[str, object]:
+    device = gpu.device
+    return {
+        **device.card._asdict(),
+        "up": device.up,
+        "partitioned": device.partitioned,
+        "blind": device.blind,
+        **{f"{k}_bytes": getattr(device.memory, k, None) for k in Memory._fields},
+        "unattributed_bytes": device.unattributed_bytes,
+        "unexplained": device.unexplained,
+        "suspect_pids": device.suspect_pids,
+        "note": gpu.note,
+        "processes": None if device.holdings is None else [_process(row) for row in gpu.rows],
+    }
+
+
+def _process(row: Row) -> dict[str, object]:
+    facts = row.process._asdict()
+    owner, info = facts.pop("owner")._asdict(), facts.pop("info")._asdict()
+    owner["labels"] = dict(owner.pop("extra"))
+    judgement = {k: getattr(row, k) for k in ("verdict", "detail", "seconds_left", "free_command")}
+    return {**owner, **row.holding._asdict(), **judgement, **facts, **info}
+
+
+def parse(text: bytes) -> Snapshot:
+    """Facts only, each forced to its type: whoever answered must not write our advice.
+
+    Raises ValueError if it is no report.
+    """
+    try:
+        report = json.loads(text)
+        failure = report["driver_failure"]
+        rows = [row for gpu in report["gpus"] for row in gpu["processes"] or ()]
+        return Snapshot(
+            bool(report["simulated"]),
+            Failure(str(failure["reason"]), str(failure["message"])) if failure else None,
+            str(report["driver_version"]),
+            tuple(map(_parse_device, report["gpus"])),
+            {int(row["pid"]): _parse_process(row) for row in rows},
+            sources=tuple(SourceStatus(k, 0, str(v)) for k, v in report["problems"].items()),
+        )
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        raise ValueError("the answer is not a gpumem-exporter's") from error
+
+
+def _maybe(kind: Callable[[Any], T], value: object) -> T | None:
+    return None if value is None else kind(value)
+
+
+def _parse_device(gpu: dict[str, Any]) -> Device:
+    names = (str(gpu[key]) for key in ("uuid", "model", "pci_address", "parent_uuid"))
+    uuid, model, pci_address, parent_uuid = names
+    total, used, free, reserved = (_maybe(int, gpu[f"{kind}_bytes"]) for kind in Memory._fields)
+    return Device(
+        Card(int(gpu["gpu"]), uuid, model, pci_address, parent_uuid, _maybe(int, gpu["minor"])),
+        up=bool(gpu["up"]),
+        partitioned=bool(gpu["partitioned"]),
+        blind=bool(gpu["blind"]),
+        memory=None if total is None else Memory(total, used or 0, free or 0, reserved),
+        holdings=_maybe(lambda rows: tuple(map(_parse_holding, rows)), gpu["processes"]),
+        unattributed_bytes=_maybe(int, gpu["unattributed_bytes"]),
+        unexplained=bool(gpu["unexplained"]),
+        suspect_pids=tuple(map(int, gpu["suspect_pids"])),
+    )
+
+
+def _parse_holding(row: dict[str, Any]) -> Holding:
+    return Holding(
+        int(row["pid"]),
+        _maybe(int, row["used_bytes"]),
+        _maybe(float, row["active_seconds"]),
+        _maybe(float, row["quiet_seconds"]),
+        bool(row["seen_active"]),
+        row["trend"] if row["trend"] in get_args(Trend) else None,
+        _maybe(float, row["growth_bytes_per_second"]),
+    )
+
+
+def _parse_process(row: dict[str, Any]) -> Process:
+    names: dict[str, Any] = {key: str(row[key]) for key in Owner._fields[1:-1]}
+    identifiers: dict[str, Any] = {key: str(row[key]) for key in ProcessInfo._fields[1:-1]}
+    labels = tuple((name, str(text)) for name, text in row["labels"].items())
+    return Process(
+        Owner(int(row["pid"]), **names, extra=labels),
+        ProcessInfo(_maybe(int, row["uid"]), **identifiers, job_verified=bool(row["job_verified"])),
+        _maybe(int, row["parent_pid"]),
+        _maybe(float, row["start_time"]),
+        _maybe(float, row["age_seconds"]),
+        _maybe(bool, row["stopped"]),
+        row["orphan_reason"] if row["orphan_reason"] in get_args(OrphanReason) else None,
+        tuple(map(int, row["holder_pids"])),
+        _maybe(int, row["host_memory_bytes"]),
+        _maybe(int, row["host_limit_bytes"]),
+        _maybe(int, row["host_headroom_bytes"]),
+    )

@@ -1,0 +1,90 @@
+"""TLS and passwords, following their files as they are renewed."""
+
+import base64
+import hmac
+import logging
+import os
+import socket
+import threading
+from pathlib import Path
+
+from gpumem_exporter.errors import UsageError
+from gpumem_exporter.web.settings import WebSettings, load_settings
+
+log = logging.getLogger(__name__)
+
+_BCRYPT_MAX_BYTES = 72
+
+
+def _versions(files: tuple[Path, ...]) -> list[tuple[int, ...] | None]:
+    versions: list[tuple[int, ...] | None] = []
+    for file in files:
+        try:
+            found = file.stat()
+            versions.append((found.st_ino, found.st_size, found.st_ctime_ns))
+        except OSError:
+            versions.append(None)
+    return versions
+
+
+class Security:
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._settings = load_settings(file)
+        self._versions = _versions(self._settings.files)
+        self._reloading, self._hashing = threading.Lock(), threading.Lock()
+        self._secret = os.urandom(32)
+        self._accepted: dict[bytes, bytes] = {}  # by user: a keyed digest, never the password
+        self.uses_tls = self._settings.tls is not None
+
+    def wrap(self, connection: socket.socket) -> socket.socket:
+        if not (tls := self._current().tls):
+            return connection
+        # The handshake happens at the first read, in the connection's own thread.
+        return tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+
+    def headers(self) -> dict[str, str]:
+        return self._settings.headers
+
+    def admits(self, authorization: str) -> bool:
+        if not (hashes := self._current().password_hashes):
+            return True
+        scheme, _, encoded = authorization.partition(" ")
+        try:
+            user, _, password = base64.b64decode(encoded).partition(b":")
+        except ValueError:
+            return False
+        if scheme.lower() != "basic":
+            return False
+        # An unknown user costs as much as a known one, so timing gives no names away.
+        expected = hashes.get(user) or next(iter(hashes.values()))
+        digest = hmac.digest(self._secret, expected + password, "sha256")
+        if not hmac.compare_digest(self._accepted.get(user, b""), digest):
+            import bcrypt
+
+            with self._hashing:  # guessing may take one core, and no more
+                if not (bcrypt.checkpw(password[:_BCRYPT_MAX_BYTES], expected) and user in hashes):
+                    return False
+            self._accepted[user] = digest
+        return True
+
+    def _current(self) -> WebSettings:
+        with self._reloading:
+            if (versions := _versions(self._settings.files)) != self._versions:
+                self._versions = versions
+                self._reload()
+            return self._settings
+
+    def _reload(self) -> None:
+        try:
+            new = load_settings(self._file)
+            # A file caught half written must not open the door.
+            if (new.tls is not None) != self.uses_tls or (
+                self._settings.password_hashes and not new.password_hashes
+            ):
+                raise UsageError(f"{self._file}: switching TLS or passwords takes a restart")
+        except UsageError as error:
+            log.warning("keeping the previous web settings: %s", error)
+        else:
+            self._settings = new
+            log.info("reloaded %s", self._file)

@@ -1,0 +1,72 @@
+# Pages apart from tickets, one notification a job, one alert a cause. Use it as it is, or copy the
+# `origin="gpumem"` route, the inhibit rules and the template into your own configuration.
+templates:
+  - gpumem.tmpl
+
+route:
+  receiver: gpumem-ticket
+  routes:
+    - matchers: ['origin="gpumem"']
+      receiver: gpumem-ticket
+      # No node, GPU or PID, so that all the ranks of a job make one notification.
+      group_by: [alertname, user, namespace, workload, job_id]
+      group_wait: 3m
+      group_interval: 30m
+      repeat_interval: 24h
+      routes:
+        # A GPU that falls off the bus raises both, and the wait lets the second silence the first.
+        - matchers: ['alertname=~"GPULost|GPUXidHardwareFault"']
+          receiver: gpumem-page
+          group_by: [instance]
+          group_wait: 2m
+          group_interval: 15m
+          repeat_interval: 4h
+        - matchers: ['severity="critical"']
+          receiver: gpumem-page
+          group_wait: 1m
+          group_interval: 15m
+          repeat_interval: 4h
+        - matchers: ['alertname=~"GPUXid.*"']
+          group_by: [alertname, instance]
+
+inhibit_rules:
+  - source_matchers: ['alertname="GPUMemoryLeak"']
+    target_matchers: ['alertname="GPUMemoryLeakSlow"']
+    equal: [instance, gpu_uuid, pid]
+  - source_matchers: ['alertname="HostMemoryLeak"']
+    target_matchers: ['alertname="HostMemoryLeakSlow"']
+    equal: [instance, pid]
+  - source_matchers: ['alertname=~"GPUMemoryLeak|GPUMemoryLeakWorkers"']
+    target_matchers: ['alertname="GPUMemoryLeakWorkersSlow"']
+    equal: [instance, gpu_uuid, user, pod, job_id]
+  - source_matchers: ['alertname="GPUMemoryLeak"']
+    target_matchers: ['alertname="GPUMemoryLeakWorkers"']
+    equal: [instance, gpu_uuid, user, pod, job_id]
+  # The GPU is full because of these.
+  - source_matchers: ['alertname=~"GPUMemoryLeak.*|GPUOrphanedProcess|GPUStoppedHolder|GPUIdleHolder"']
+    target_matchers: ['alertname="GPUMemoryHeadroomLow"']
+    equal: [instance, gpu_uuid]
+  - source_matchers: ['alertname="GPUOrphanedProcess"']
+    target_matchers: ['alertname=~"GPUStoppedHolder|GPUIdleHolder"']
+    equal: [instance, pid]
+  - source_matchers: ['alertname="GPUIdleHolder"']
+    target_matchers: ['alertname="GPUIdleJob"']
+    equal: [instance, user, pod, job_id]
+  # By index, because a lost GPU may have no UUID.
+  - source_matchers: ['alertname="GPULost"']
+    target_matchers: ['alertname=~"GPUXid.*"']
+    equal: [instance, gpu]
+  - source_matchers: ['alertname="GPUXidHardwareFault"']
+    target_matchers: ['alertname=~"GPUXidApplicationFault|GPUXidOther"']
+    equal: [instance, gpu]
+  - source_matchers: ['alertname=~"GPULost|GPUXidHardwareFault|GPUMemExporterDown"']
+    target_matchers: ['alertname="GPUDriverUnreachable"']
+    equal: [instance]
+  - source_matchers: ['alertname="GPUMemExporterBlind"']
+    target_matchers: ['alertname=~"GPUOrphanedProcess|GPUMemoryUnattributed"']
+    equal: [instance]
+
+# These send nothing yet. receivers.example.yaml has ones for PagerDuty, Slack and email.
+receivers:
+  - name: gpumem-page
+  - name: gpumem-ticket

@@ -1,0 +1,129 @@
+# Faults of the GPU, the driver and the exporter itself.
+groups:
+  - name: gpumem-health
+    interval: 1m
+    rules:
+      # The Xid alerts read a timestamp, because a counter that starts at 1 shows no increase.
+      # 45, 63 and 154 only follow or describe another error, and raise nothing.
+      - alert: GPUXidApplicationFault
+        expr: |
+          max_over_time(gpumem_device_xid_last_timestamp_seconds{xid=~"13|31|43|68"}[30m])
+          > time() - 30 * 60
+        labels: {severity: warning, origin: gpumem}
+        annotations:
+          summary: >-
+            Xid {{ $labels.xid }} on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }}:
+            an application fault{{ if eq $labels.xid "31" }} (illegal memory access){{ end }}
+          # The driver's event has no PID, and by now the process is usually gone.
+          description: &who_was_there >-
+            {{ with printf "topk(5, max_over_time(gpumem_process_memory_used_bytes{instance=%q, gpu=%q}[2m] @ %.3f))"
+              $labels.instance $labels.gpu $value | query -}}
+            On the GPU just before:
+            {{ range $index, $process := sortByLabel "pid" . }}{{ if $index }}; {{ end -}}
+            PID {{ .Labels.pid }}{{ with .Labels.command }} ({{ . }}){{ end }}
+            {{- with .Labels.user }}, user {{ . }}{{ end }}
+            {{- with .Labels.pod }}, pod {{ $process.Labels.namespace }}/{{ . }}{{ end }}
+            {{- with .Labels.job_id }}, job {{ . }}{{ end }}, {{ .Value | humanize1024 }}B{{ end }}.
+            {{- else }}No process was seen on the GPU just before.{{ end }}
+          action: >-
+            Tell the owner; the GPU needs no reset. For the exact PID, run
+            `sudo dmesg -T | grep Xid` on {{ or $labels.node $labels.instance }}
+          dashboard: &gpu_dashboard >-
+            d/gpumem-gpu?var-instance={{ $labels.instance | urlquery }}&var-gpu_uuid={{ $labels.gpu_uuid | urlquery }}
+          runbook: runbooks.md#gpuxidapplicationfault
+
+      - alert: GPUXidHardwareFault
+        expr: |
+          max_over_time(gpumem_device_xid_last_timestamp_seconds{xid=~"48|64|74|79|95|119|120|140"}[1h])
+          > time() - 1 * 3600
+        labels: {severity: critical, origin: gpumem}
+        annotations:
+          summary: >-
+            Xid {{ $labels.xid }} on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }}:
+            a hardware fault
+          description: *who_was_there
+          action: &drain >-
+            Keep new work off {{ or $labels.node $labels.instance }}, then run
+            `sudo dmesg -T | grep Xid` there.
+          dashboard: *gpu_dashboard
+          runbook: runbooks.md#gpuxidhardwarefault
+
+      - alert: GPUXidOther
+        expr: |
+          max_over_time(
+            gpumem_device_xid_last_timestamp_seconds{xid!~"13|31|43|68|48|64|74|79|95|119|120|140|45|63|154"}[30m]
+          )
+          > time() - 30 * 60
+        labels: {severity: warning, origin: gpumem}
+        annotations:
+          summary: >-
+            Xid {{ $labels.xid }} on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }}:
+            the application, the driver or the hardware may be at fault
+          description: *who_was_there
+          action: Run `sudo dmesg -T | grep Xid` on {{ or $labels.node $labels.instance }}
+          dashboard: *gpu_dashboard
+          runbook: runbooks.md#gpuxidother
+
+      # Two failed readings at least, so that one odd answer wakes nobody.
+      - alert: GPULost
+        expr: |
+          max_over_time(gpumem_device_up[3m]) == 0
+          and count_over_time(gpumem_device_up[3m]) > 1
+        labels: {severity: critical, origin: gpumem}
+        annotations:
+          summary: GPU {{ $labels.gpu }} of {{ or $labels.node $labels.instance }} is lost
+          description: The driver can't reach it. Work on it has failed or hangs.
+          action: *drain
+          dashboard: &node_dashboard d/gpumem-gpu?var-instance={{ $labels.instance | urlquery }}
+          runbook: runbooks.md#gpulost
+
+      # Quiet while an operator has made the exporter let go of the driver.
+      - alert: GPUDriverUnreachable
+        expr: |
+          last_over_time(gpumem_up[5m]) == 0
+          unless on (instance) last_over_time(gpumem_driver_failure_info{reason="released"}[5m])
+        for: 10m
+        labels: {severity: warning, origin: gpumem}
+        annotations:
+          summary: The exporter on {{ or $labels.node $labels.instance }} can't reach the NVIDIA driver
+          description: >-
+            {{ with printf "gpumem_driver_failure_info{instance=%q}" $labels.instance | query -}}
+            Reason: {{ . | first | label "reason" }}. {{ end }}No GPU of this node is watched.
+          action: Run `nvidia-smi` and `gpumem-exporter who` on {{ or $labels.node $labels.instance }}
+          dashboard: d/gpumem-fleet
+          runbook: runbooks.md#gpudriverunreachable
+
+      # A target is ours if it has served our metrics, whatever its job is called. One that never
+      # has can be known only by that name.
+      - alert: GPUMemExporterDown
+        expr: |
+          up == 0 and on (job, instance) (
+            present_over_time(gpumem_up[1h])
+            or present_over_time(ALERTS{alertname="GPUMemExporterDown"}[1h])
+            or up{job=~".*gpumem.*"}
+          )
+        for: 10m
+        labels: {severity: warning, origin: gpumem}
+        annotations:
+          summary: The exporter on {{ or $labels.node $labels.instance }} is down
+          description: Prometheus can't scrape it. No GPU of this node is watched.
+          action: >-
+            Read the error on Prometheus's Targets page, then the exporter's log:
+            `journalctl -u gpumem-exporter`, or `kubectl logs` for its pod.
+          dashboard: d/gpumem-fleet
+          runbook: runbooks.md#gpumemexporterdown
+
+      - alert: GPUMemExporterBlind
+        expr: max without (gpu, gpu_uuid) (max_over_time(gpumem_device_blind[5m])) == 1
+        for: 15m
+        labels: {severity: warning, origin: gpumem}
+        annotations:
+          summary: The exporter on {{ or $labels.node $labels.instance }} can't see who holds GPU memory
+          description: >-
+            Memory is in use, but the host's processes are hidden from it. Leaks, idle holders and
+            orphans on this node go unnoticed.
+          action: >-
+            Run it in the host's PID namespace, with `hostPID: true` or `docker run --pid=host`, and
+            with a /proc that does not hide other users.
+          dashboard: *node_dashboard
+          runbook: runbooks.md#gpumemexporterblind

@@ -1,0 +1,191 @@
+# Who holds GPU memory without using it? The rules read each other's results, so keep them in one
+# group, in this order.
+groups:
+  - name: gpumem-holders
+    interval: 1m
+    rules:
+      # The driver can't say whether these work, as under MPS or MIG. Unknown is never idle.
+      - record: process:gpumem_memory_bytes:activity_unknown
+        expr: gpumem_process_memory_used_bytes unless gpumem_process_active_seconds_total
+
+      # No activity for an hour on any of its GPUs: a rank's side context on GPU 0 is not idle
+      # while the rank works elsewhere. It must have been seen an hour ago and since, so that
+      # neither a new process nor a long gap in the data looks idle.
+      - record: process:gpumem_memory_bytes:idle1h
+        expr: |
+          gpumem_process_memory_used_bytes
+          and on (instance, pid)
+            max by (instance, pid) (increase(gpumem_process_active_seconds_total[1h])) == 0
+          and present_over_time(gpumem_process_active_seconds_total[30m] offset 1h)
+          and present_over_time(gpumem_process_active_seconds_total[20m] offset 20m)
+          unless on (instance, pid) process:gpumem_memory_bytes:activity_unknown
+
+      # Each holder that is not plainly at work gets one state, the first that holds.
+      # A dead parent alone is what nohup looks like. A blind exporter sees every owner as dead.
+      - record: process:gpumem_memory_bytes:by_state
+        labels: {state: orphaned}
+        expr: |
+          (
+            gpumem_process_orphaned{reason!="parent_died"}
+            or (
+              gpumem_process_orphaned{reason="parent_died"}
+              and ignoring (reason) process:gpumem_memory_bytes:idle1h
+              unless ignoring (reason) process:gpumem_idle_exempt_bytes:selected
+            )
+          )
+          * ignoring (reason) group_left gpumem_process_memory_used_bytes
+          unless on (instance) gpumem_device_blind == 1
+      - record: process:gpumem_memory_bytes:by_state
+        labels: {state: stopped}
+        expr: |
+          gpumem_process_memory_used_bytes and gpumem_process_stopped == 1
+          unless ignoring (state, reason) process:gpumem_memory_bytes:by_state{state="orphaned"}
+      - record: process:gpumem_memory_bytes:by_state
+        labels: {state: idle}
+        expr: |
+          process:gpumem_memory_bytes:idle1h
+          unless ignoring (state, reason) process:gpumem_memory_bytes:by_state{state=~"orphaned|stopped"}
+      - record: process:gpumem_memory_bytes:by_state
+        labels: {state: unknown}
+        expr: |
+          process:gpumem_memory_bytes:activity_unknown
+          unless ignoring (state, reason) process:gpumem_memory_bytes:by_state{state=~"orphaned|stopped"}
+
+      # Idle-held memory, for accounting. Exempt processes count too.
+      - record: owner:gpumem_idle_bytes:sum
+        expr: |
+          sum without (gpu, gpu_uuid, pid, command, container, state, reason) (
+            process:gpumem_memory_bytes:by_state{state=~"idle|stopped|orphaned"}
+          )
+
+      # A node's GPU memory, split so that the states add up to all but the driver's reserve.
+      - record: instance:gpumem_memory_bytes:by_state
+        expr: sum by (job, instance, node, state) (process:gpumem_memory_bytes:by_state)
+      - record: instance:gpumem_memory_bytes:by_state
+        labels: {state: active}
+        expr: |
+          sum by (job, instance, node) (
+            gpumem_process_memory_used_bytes
+            unless ignoring (state, reason) process:gpumem_memory_bytes:by_state
+          )
+      - record: instance:gpumem_memory_bytes:by_state
+        labels: {state: unattributed}
+        expr: sum by (job, instance, node) (gpumem_device_memory_unattributed_bytes)
+      - record: instance:gpumem_memory_bytes:by_state
+        labels: {state: free}
+        expr: sum by (job, instance, node) (gpumem_device_memory_free_bytes)
+
+      # The alerts look back five minutes, so that a missed scrape does not start their wait again.
+
+      - alert: GPUOrphanedProcess
+        expr: last_over_time(process:gpumem_memory_bytes:by_state{state="orphaned"}[5m])
+        for: 10m
+        labels: {severity: warning, origin: gpumem}
+        annotations:
+          summary: >-
+            Orphaned PID {{ $labels.pid }}{{ with $labels.command }} ({{ . }}){{ end }} holds
+            {{ $value | humanize1024 }}B on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }}
+          description: >-
+            {{ if eq $labels.reason "owner_dead" }}It is dead, but a process that it forked keeps its memory.
+            {{- else if eq $labels.reason "zombie" }}Its main thread has exited, but other threads or children keep its memory.
+            {{- else if eq $labels.reason "pod_deleted" }}Its pod was deleted, but it is still there.
+            {{- else if eq $labels.reason "job_ended" }}Its job has ended, but it is still there.
+            {{- else }}Its parent died, and it has not used a GPU for an hour.{{ end }}
+          owner: &owner >-
+            user {{ or $labels.user "unknown" }}
+            {{- with $labels.pod }}, pod {{ $labels.namespace }}/{{ . }}{{ end }}
+            {{- with $labels.job_id }}, job {{ . }}{{ with $labels.job_name }} ({{ . }}){{ end }}{{ end }}
+          action: >-
+            Run `gpumem-exporter who` on {{ or $labels.node $labels.instance }}, then
+            `{{ with printf "gpumem_process_holder_info{instance=%q, pid=%q}" $labels.instance $labels.pid | query -}}
+            kill{{ range sortByLabel "holder_pid" . }} {{ .Labels.holder_pid }}{{ end }}
+            {{- else }}{{ if eq $labels.reason "owner_dead" }}sudo fuser -v /dev/nvidia*
+            {{- else }}kill {{ if eq $labels.reason "zombie" }}-KILL {{ end }}{{ $labels.pid }}{{ end }}{{ end }}`
+          dashboard: &gpu_dashboard >-
+            d/gpumem-gpu?var-instance={{ $labels.instance | urlquery }}&var-gpu_uuid={{ $labels.gpu_uuid | urlquery }}
+          runbook: runbooks.md#gpuorphanedprocess
+
+      - alert: GPUStoppedHolder
+        expr: |
+          last_over_time(process:gpumem_memory_bytes:by_state{state="stopped"}[5m])
+          >= scalar(max(fleet:gpumem_setting:value{name="stopped_bytes"}))
+        for: 15m
+        labels: {severity: warning, origin: gpumem}
+        annotations:
+          summary: >-
+            Stopped PID {{ $labels.pid }}{{ with $labels.command }} ({{ . }}){{ end }} holds
+            {{ $value | humanize1024 }}B on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }}
+          description: >-
+            It is suspended, by Ctrl-Z, a debugger or a scheduler, and keeps its memory.
+            {{- with printf "time() - gpumem_process_start_time_seconds{instance=%q, pid=%q}" $labels.instance $labels.pid | query }}
+            It started {{ . | first | value | humanizeDuration | reReplaceAll "(d \\d+h|m) .*" "$1" }} ago.{{ end }}
+          owner: *owner
+          action: >-
+            Run `gpumem-exporter who` on {{ or $labels.node $labels.instance }}, and ask the owner.
+            Resume it with `kill -CONT {{ $labels.pid }}`, or end it with
+            `kill {{ $labels.pid }} && kill -CONT {{ $labels.pid }}`
+          dashboard: &process_dashboard >-
+            d/gpumem-process?var-instance={{ $labels.instance | urlquery }}&var-pid={{ $labels.pid }}
+          runbook: runbooks.md#gpustoppedholder
+
+      - alert: GPUIdleHolder
+        expr: |
+          last_over_time(process:gpumem_memory_bytes:by_state{state="idle"}[5m])
+          >= scalar(max(fleet:gpumem_setting:value{name="idle_bytes"}))
+          unless ignoring (state) last_over_time(process:gpumem_idle_exempt_bytes:selected[10m])
+        for: 10m
+        labels: {severity: warning, origin: gpumem}
+        annotations:
+          summary: >-
+            Idle PID {{ $labels.pid }}{{ with $labels.command }} ({{ . }}){{ end }} holds
+            {{ $value | humanize1024 }}B on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }}
+          description: It has used no GPU for more than an hour.
+          owner: *owner
+          action: >-
+            Run `gpumem-exporter who` on {{ or $labels.node $labels.instance }}, and ask the owner
+            to release it, or end it with `kill {{ $labels.pid }}`
+          dashboard: *process_dashboard
+          runbook: runbooks.md#gpuidleholder
+
+      # Without a pod or a batch job, a user's processes on the node count as one job.
+      - alert: GPUIdleJob
+        expr: |
+          sum without (gpu, gpu_uuid, pid, command, container) (
+            last_over_time(process:gpumem_memory_bytes:by_state{state="idle", user!=""}[5m])
+            < scalar(max(fleet:gpumem_setting:value{name="idle_bytes"}))
+            unless ignoring (state) last_over_time(process:gpumem_idle_exempt_bytes:selected[10m])
+          )
+          >= scalar(max(fleet:gpumem_setting:value{name="idle_bytes"}))
+        for: 10m
+        labels: {severity: warning, origin: gpumem}
+        annotations:
+          summary: >-
+            Small idle processes of {{ $labels.user }} hold {{ $value | humanize1024 }}B together on
+            {{ or $labels.node $labels.instance }}
+          description: >-
+            None has used a GPU for more than an hour. Often each data loader worker has opened a
+            CUDA context of its own.
+          owner: *owner
+          action: Run `gpumem-exporter who` on {{ or $labels.node $labels.instance }} to list them.
+          dashboard: d/gpumem-gpu?var-instance={{ $labels.instance | urlquery }}
+          runbook: runbooks.md#gpuidlejob
+
+      # Single readings jump while processes allocate, hence the minimum.
+      - alert: GPUMemoryUnattributed
+        expr: |
+          min_over_time(gpumem_device_memory_unattributed_bytes[5m])
+          >= scalar(max(fleet:gpumem_setting:value{name="unattributed_bytes"}))
+          unless on (instance) max_over_time(gpumem_device_blind[10m]) == 1
+        for: 30m
+        labels: {severity: warning, origin: gpumem}
+        annotations:
+          summary: >-
+            {{ $value | humanize1024 }}B on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }}
+            is charged to no process
+          description: >-
+            The children of a dead process may keep it, or it is CUDA managed memory.
+          action: >-
+            Run `gpumem-exporter who` on {{ or $labels.node $labels.instance }}, then
+            `sudo fuser -v /dev/nvidia*`
+          dashboard: *gpu_dashboard
+          runbook: runbooks.md#gpumemoryunattributed

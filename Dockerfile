@@ -1,0 +1,24 @@
+# Any glibc image with Python 3.11 or later and its venv module. It needs no CUDA: the NVIDIA
+# runtime injects the driver's library, which does not load under musl.
+ARG BASE=python:3.11-slim
+
+FROM ${BASE} AS build
+COPY . /src
+RUN python3 -m venv /opt/gpumem-exporter \
+ && /opt/gpumem-exporter/bin/pip install --no-cache-dir /src \
+ && /opt/gpumem-exporter/bin/pip uninstall --yes pip setuptools
+
+FROM ${BASE}
+LABEL org.opencontainers.image.title="gpumem-exporter" \
+      org.opencontainers.image.description="Prometheus exporter that says who holds a GPU's memory"
+COPY --from=build /opt/gpumem-exporter /opt/gpumem-exporter
+ENV PATH=/opt/gpumem-exporter/bin:$PATH \
+    NVIDIA_DRIVER_CAPABILITIES=utility
+# Python's images carry no bytecode, and a read-only container would compile at every start.
+# Importing writes it for just the standard modules in use.
+RUN cd / && for module in commands.serve commands.who driver.worker web.security; do \
+      python -c "import gpumem_exporter.$module" || exit; \
+    done
+USER 65534:65534
+EXPOSE 19835
+ENTRYPOINT ["gpumem-exporter"]

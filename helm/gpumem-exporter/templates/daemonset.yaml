@@ -1,0 +1,120 @@
+{{- $name := include "gpumem.fullname" . }}
+{{- $web := include "gpumem.webConfig" . }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "gpumem.metadata" (list . dict) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "gpumem.selectorLabels" . | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    # No surge: two exporters on a node would write the same series.
+    rollingUpdate:
+      maxUnavailable: {{ .Values.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        {{- include "gpumem.labelsWith" (list . .Values.podLabels) | nindent 8 }}
+      annotations:
+        {{- $checksum := dict "checksum/config" (print (toYaml .Values.config) $web | sha256sum) }}
+        {{- merge $checksum (.Values.podAnnotations | default dict) | toYaml | nindent 8 }}
+    spec:
+      {{- include "gpumem.podSpec" . | nindent 6 }}
+      # The driver lists only the processes that its caller can see.
+      hostPID: true
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- if .Values.affinity }}
+      affinity:
+        {{- toYaml .Values.affinity | nindent 8 }}
+      {{- else if not .Values.nodeSelector }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
+              - matchExpressions: [{key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}]
+              - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
+              - matchExpressions: [{key: kubernetes.azure.com/accelerator, operator: In, values: [nvidia]}]
+              - matchExpressions: [{key: karpenter.k8s.aws/instance-gpu-manufacturer, operator: In, values: [nvidia]}]
+      {{- end }}
+      containers:
+        - name: exporter
+          {{- include "gpumem.image" . | nindent 10 }}
+          args:
+            - --web.listen-address=:{{ .Values.port }}
+            - --log.level={{ .Values.logLevel }}
+            - --config.file=/etc/gpumem-exporter/config.yaml
+            {{- if $web }}
+            - --web.config.file=/etc/gpumem-exporter/web.yaml
+            {{- end }}
+            {{- if .Values.hostPasswd }}
+            - --path.passwd=/host/passwd
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            # For `gpumem-exporter who` in this pod.
+            - {name: GPUMEM_EXPORTER_URL, value: "127.0.0.1:{{ .Values.port }}"}
+            # Every GPU, without taking one from the scheduler.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            {{- if .Values.mig }}
+            - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
+            {{- end }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.port }}}
+          # Both pass with the driver down: a restart would not mend it, and `gpumem_up 0` must be seen.
+          readinessProbe:
+            {{- include "gpumem.probe" (list . "/-/ready") | nindent 12 }}
+            periodSeconds: 10
+          livenessProbe:
+            {{- include "gpumem.probe" (list . "/-/healthy") | nindent 12 }}
+            periodSeconds: 30
+            failureThreshold: 4
+          {{- with .Values.resources }}
+          resources:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          securityContext:
+            {{- include "gpumem.securityContext" . | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: config, mountPath: /etc/gpumem-exporter, readOnly: true}
+            {{- if .Values.hostPasswd }}
+            - {name: passwd, mountPath: /host/passwd, readOnly: true}
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: config
+          projected:
+            sources:
+              - configMap: {name: {{ quote $name }}}
+              {{- if $web }}
+              - secret: {name: "{{ $name }}-web-config"}
+              {{- end }}
+              {{- with .Values.web.tls.secretName }}
+              - secret: {name: {{ quote . }}}
+              {{- end }}
+        {{- with .Values.hostPasswd }}
+        - name: passwd
+          hostPath: {path: {{ quote . }}, type: File}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

@@ -1,0 +1,78 @@
+{{/* Takes the section's path, its values and the names that the rule files have. */}}
+{{- define "gpumem.rejectUnknown" -}}
+{{- range keys (.given | default dict) }}
+  {{- if not (has . $.known) }}
+    {{- fail (printf "%s has no %q; it has %s" $.path . ($.known | uniq | sortAlpha | join ", ")) }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a threshold's name and value. */}}
+{{- define "gpumem.threshold" -}}
+{{- $value := last . | toString | trim }}
+{{- $number := `[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?` }}
+{{- if not (regexMatch (printf `^%s( *[*/^] *%s)*$` $number $number) $value) }}
+  {{- fail (printf "prometheusRule.thresholds.%s is %q; give a number in the unit that its name ends with, such as 7200 or \"2 * 3600\"" (first .) $value) }}
+{{- end -}}
+vector({{ $value }})
+{{- end }}
+
+{{/* Takes labels and their patterns. */}}
+{{- define "gpumem.idleExemption" -}}
+{{- $matchers := list }}
+{{- range $label, $pattern := . }}
+  {{- /* Prometheus would refuse the whole file for one bad pattern. */}}
+  {{- $_ := mustRegexMatch $pattern "" }}
+  {{- $matchers = append $matchers (printf "%s=~%q" $label $pattern) }}
+{{- end -}}
+or gpumem_process_memory_used_bytes{ {{- join ", " $matchers -}} }
+{{- end }}
+
+{{- $values := .Values.prometheusRule }}
+{{- if $values.enabled }}
+{{- $groups := list }}
+{{- $alerts := list }}
+{{- $thresholds := list }}
+{{- range $path, $_ := .Files.Glob (include "gpumem.files" (list . "alerts/*.rules.yaml")) }}
+  {{- $file := $.Files.Get $path | fromYaml }}
+  {{- range $group := required (printf "%s has no rule groups: %v" $path $file.Error) $file.groups }}
+    {{- $rules := list }}
+    {{- range $rule := $group.rules }}
+      {{- if $rule.alert }}
+        {{- $alerts = append $alerts $rule.alert }}
+        {{- $_ := set $rule "labels" (merge dict ($rule.labels | default dict) ($values.alertLabels | default dict)) }}
+        {{- range $link, $base := dict "runbook" $values.runbookBaseUrl "dashboard" $values.grafanaBaseUrl }}
+          {{- if and $base (get $rule.annotations $link) }}
+            {{- $_ := set $rule.annotations (print $link "_url") (printf "%s/%s" (trimSuffix "/" $base) (get $rule.annotations $link)) }}
+          {{- end }}
+        {{- end }}
+      {{- else if eq $rule.record "fleet:gpumem_setting:value" }}
+        {{- $name := $rule.labels.name }}
+        {{- $thresholds = append $thresholds $name }}
+        {{- if hasKey ($values.thresholds | default dict) $name }}
+          {{- $_ := set $rule "expr" (include "gpumem.threshold" (list $name (get $values.thresholds $name))) }}
+        {{- end }}
+      {{- else if eq $rule.record "process:gpumem_idle_exempt_bytes:selected" }}
+        {{- range $values.idleExemptions }}
+          {{- $_ := set $rule "expr" (printf "%s\n%s\n" (trim $rule.expr) (include "gpumem.idleExemption" .)) }}
+        {{- end }}
+      {{- end }}
+      {{- if dig ($rule.alert | default "") true ($values.alerts | default dict) }}
+        {{- $rules = append $rules $rule }}
+      {{- end }}
+    {{- end }}
+    {{- if $rules }}
+      {{- $groups = append $groups (set $group "rules" $rules) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- include "gpumem.rejectUnknown" (dict "path" "prometheusRule.alerts" "given" $values.alerts "known" $alerts) }}
+{{- include "gpumem.rejectUnknown" (dict "path" "prometheusRule.thresholds" "given" $values.thresholds "known" $thresholds) }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "gpumem.metadata" (list . $values.labels) | nindent 2 }}
+spec:
+  groups:
+    {{- toYaml $groups | nindent 4 }}
+{{- end }}

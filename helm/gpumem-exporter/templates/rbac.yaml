@@ -1,0 +1,33 @@
+{{- $name := include "gpumem.fullname" . }}
+{{- /* Releases of one name in two namespaces must not share cluster-wide objects. */}}
+{{- $role := printf "%s-%s" $name .Release.Namespace | quote }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "gpumem.metadata" (list . dict) | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $role }}
+  labels:
+    {{- include "gpumem.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $role }}
+  labels:
+    {{- include "gpumem.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ $role }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ quote $name }}
+    namespace: {{ .Release.Namespace | quote }}

@@ -1,0 +1,155 @@
+"""Figures, graphs and timelines."""
+
+from collections.abc import Sequence
+from string import ascii_uppercase
+from typing import NamedTuple
+
+from grafana_foundation_sdk.builders import common, prometheus, stat, statetimeline, timeseries
+from grafana_foundation_sdk.builders.dashboard import FieldColor
+from grafana_foundation_sdk.models import common as options
+from grafana_foundation_sdk.models import units
+from grafana_foundation_sdk.models.dashboard import DynamicConfigValue, FieldColorModeId
+from grafana_foundation_sdk.models.prometheus import QueryEditorMode
+
+from . import style
+from .page import DATASOURCE
+from .promql import Scope
+
+DASHED: dict[str, object] = {"fill": "dash", "dash": [10, 10]}
+DOTTED: dict[str, object] = {"fill": "dot", "dash": [0, 10]}
+
+
+def query(position: int, expr: str) -> prometheus.Dataquery:
+    return (
+        prometheus.Dataquery()
+        .ref_id(ascii_uppercase[position])
+        .datasource(DATASOURCE)
+        .editor_mode(QueryEditorMode.CODE)
+        .expr(expr)
+    )
+
+
+def figure(
+    title: str,
+    description: str,
+    expr: str,
+    words: style.Words | None = None,
+    colour: str = style.PLAIN,
+    unit: str = units.NoUnit,
+    width: int = 4,
+) -> stat.Panel:
+    return (
+        stat.Panel()
+        .title(title)
+        .description(description)
+        .datasource(DATASOURCE)
+        .with_target(query(0, expr).instant())
+        .unit(unit)
+        .color_scheme(style.fixed(colour))
+        .mappings([style.value_map(words or {}), style.missing_as(style.NO_DATA)])
+        .no_value(style.NO_DATA)
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .graph_mode(options.BigValueGraphMode.NONE)
+        .color_mode(options.BigValueColorMode.VALUE)
+        .orientation(options.VizOrientation.AUTO)
+        .span(width)
+        .height(4)
+    )
+
+
+def provenance(nodes: Scope) -> stat.Panel:
+    return figure(
+        "Data",
+        "Simulated if any chosen node ran the exporter's demo in this time range.",
+        f"max(last_over_time({nodes('gpumem_simulated')}[$__range]))",
+        {0: ("Measured", style.PLAIN), 1: ("Simulated", style.SIMULATED)},
+    )
+
+
+class Lines(NamedTuple):
+    expr: str
+    legend: str
+    colour: str = ""
+    # A reference line is neither stacked nor filled.
+    reference: dict[str, object] | None = None
+
+
+def graph(
+    title: str,
+    description: str,
+    lines: Sequence[Lines],
+    unit: str = units.BytesIEC,
+    stacked: bool = False,
+    width: int = 12,
+) -> timeseries.Panel:
+    stacking = options.StackingMode.NORMAL if stacked else options.StackingMode.NONE
+    panel = (
+        timeseries.Panel()
+        .title(title)
+        .description(description)
+        .datasource(DATASOURCE)
+        .interval("1m")
+        .max_data_points(500)
+        .unit(unit)
+        .min(0)
+        .color_scheme(FieldColor().mode(FieldColorModeId.PALETTE_CLASSIC))
+        .stacking(common.StackingConfig().mode(stacking).group("A"))
+        .fill_opacity(60 if stacked else 0)
+        .show_points(options.VisibilityMode.NEVER)
+        .legend(_legend())
+        .tooltip(_tooltip(options.TooltipDisplayMode.MULTI))
+        .span(width)
+        .height(9)
+    )
+    for position, line in enumerate(lines):
+        panel.with_target(query(position, line.expr).range().legend_format(line.legend))
+        settings = style.properties(
+            {
+                "color": line.colour and style.fixed(line.colour).build(),
+                "custom.lineStyle": line.reference,
+            }
+        )
+        if line.reference and stacked:
+            settings += style.properties({"custom.stacking": {"mode": "none", "group": "A"}})
+            settings.append(DynamicConfigValue("custom.fillOpacity", 0))
+        if settings:
+            panel.override_by_query(ascii_uppercase[position], settings)
+    return panel
+
+
+def timeline(
+    title: str, description: str, expr: str, words: style.Words, width: int = 12
+) -> statetimeline.Panel:
+    """One bar for each `name`."""
+    return (
+        statetimeline.Panel()
+        .title(title)
+        .description(description)
+        .datasource(DATASOURCE)
+        .interval("1m")
+        .max_data_points(500)
+        .with_target(query(0, f"max by (name) ({expr})").range().legend_format("{{name}}"))
+        # Coloured by thresholds, a timeline would show their bounds in place of the words.
+        .color_scheme(style.fixed(style.UNKNOWN))
+        .mappings([style.value_map(words)])
+        .merge_values(True)
+        .show_value(options.VisibilityMode.AUTO)
+        .fill_opacity(80)
+        .legend(_legend())
+        .tooltip(_tooltip(options.TooltipDisplayMode.SINGLE))
+        .span(width)
+        .height(9)
+    )
+
+
+def _legend() -> common.VizLegendOptions:
+    return (
+        common.VizLegendOptions()
+        .show_legend(True)
+        .display_mode(options.LegendDisplayMode.LIST)
+        .placement(options.LegendPlacement.BOTTOM)
+    )
+
+
+def _tooltip(mode: options.TooltipDisplayMode) -> common.VizTooltipOptions:
+    return common.VizTooltipOptions().mode(mode).sort(options.SortOrder.DESCENDING)

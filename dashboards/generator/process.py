@@ -1,0 +1,231 @@
+"""Job or process: is it a leak? Figures are those of a process's last minute, if it has ended."""
+
+from grafana_foundation_sdk.builders import dashboard as builder
+from grafana_foundation_sdk.builders.table import Panel
+from grafana_foundation_sdk.builders.timeseries import Panel as Graph
+from grafana_foundation_sdk.models import units
+from grafana_foundation_sdk.models.dashboard import Dashboard
+
+from . import events, promql, style
+from .columns import CARD, KIND, NODE, WHO, duration, holder_labels, moment
+from .page import PROCESS, hidden_list, label_filter, page
+from .panels import DASHED, DOTTED, Lines, figure, graph, provenance, timeline
+from .promql import FLOOR, HOST_MEMORY, MEMORY, VERDICT, Scope, chosen, constant, first_of
+from .tables import LIMIT, Empty, Number, table
+
+_FILTERS = ("namespace", "user", "workload", "job_id", "instance", "pid")
+_MOST_NODES, _MOST_LINES, _MOST_RANKS = 32, 4, 64
+# With every filter open, a large fleet would otherwise read each process's history many times.
+NODES = Scope('instance=~"$shown_instance"')
+HOLDERS = NODES.narrowed(chosen(*(name for name in _FILTERS if name != "instance")).matchers)
+_PRESENT = (
+    f"({HOLDERS(MEMORY)} or {HOLDERS(HOST_MEMORY)} or {HOLDERS('workers:gpumem_memory_bytes:sum')})"
+)
+_SAME_CARD = f"\nand on (instance, gpu) last_over_time({HOLDERS(MEMORY)}[$__range] @ end())"
+
+
+def _in_range(function: str, expr: str) -> str:
+    return f"{function}_over_time(({expr})[$__range:1m])"
+
+
+def _at_last_sight(expr: str) -> str:
+    """Rules go on for minutes after a death, with the memory freed. NaN is a value that ended."""
+    while_present = f"0 * {_PRESENT} + ignoring (kind) ({expr})\nor NaN * {_PRESENT}"
+    return f"({_in_range('last', while_present)} >= 0)"
+
+
+def _worst(count: int, scope: Scope) -> str:
+    """By verdict, then by size."""
+    verdict, size = (f"max_over_time({scope(name)}[$__range] @ end())" for name in (VERDICT, FLOOR))
+    return f"topk({count}, {verdict} * 2^50 + {size})"
+
+
+def _named(expr: str) -> str:
+    return promql.with_name(expr, "instance")
+
+
+def _variables() -> list[builder.QueryVariable]:
+    filters = [
+        label_filter(name, chosen(*_FILTERS[:position]).any_memory())
+        for position, name in enumerate(_FILTERS)
+    ]
+    everyone = chosen(*_FILTERS)
+    # Raw memory comes last, for a node without rules and for pid="other".
+    worst = (
+        f"max by (instance) (max_over_time({everyone(VERDICT)}[$__range])) or "
+        f"-group by (instance) ({everyone(MEMORY)})"
+    )
+    return [
+        *filters,
+        hidden_list("shown_instance", f"query_result(topk({_MOST_NODES}, {worst}))").regex(
+            '/instance="([^"]+)"/'
+        ),
+        *(
+            hidden_list(f"peer_{label}", f"label_values({HOLDERS(MEMORY)}, {label})")
+            for label in ("job_id", "namespace", "workload")
+        ),
+    ]
+
+
+def _holders() -> Panel:
+    steady_workers = "max_over_time(" + HOLDERS(VERDICT, 'kind="workers"') + "[$__range]) == 0"
+    return table(
+        "Processes",
+        f"The {LIMIT} with the worst verdicts in this time range, on up to {_MOST_NODES} nodes. "
+        "For one that has ended, the figures are those of its last minute.",
+        f"{_worst(LIMIT, HOLDERS)} unless {steady_workers}",
+        (
+            Number("Verdict", _at_last_sight(HOLDERS(VERDICT)), units.NoUnit, style.VERDICTS),
+            KIND,
+            Number("Memory", _in_range("last", _PRESENT)),
+            Number("Growth per hour", _at_last_sight(promql.growth_per_hour(HOLDERS))),
+            duration("Time left", _at_last_sight(promql.time_left(HOLDERS))),
+            moment("Last seen", _in_range("last", f"0 * {_PRESENT} + time()")),
+            NODE,
+            *CARD,
+            *WHO,
+        ),
+        Empty(
+            unseen=(_PRESENT, "No verdict: the rules are not loaded, or these are past the limit")
+        ),
+        sort="Verdict",
+        add_labels=holder_labels,
+    )
+
+
+def _memory(title: str, kind: str, metric: str, can_take: str, limit: str) -> Graph:
+    scope = HOLDERS.narrowed(f'kind="{kind}"')
+    floor, growth = scope(FLOOR), promql.growth_per_hour(scope)
+    used = HOLDERS(metric)
+    runs_out = f"max without (kind) ({floor} + {growth} / 3600 * {promql.time_left(scope)})"
+    shown = first_of(_worst(_MOST_LINES, scope), promql.largest_in_range(_MOST_LINES, used))
+
+    def lines(expr: str) -> str:
+        return _named(f"(({expr}) and ignoring (kind) {used})\nand ignoring (kind) ({shown})")
+
+    return graph(
+        title,
+        f"The {_MOST_LINES} with the worst verdicts. The floor is the least held in five minutes: "
+        "a leak lifts it, spikes don't. The projection is where the floor will be an hour later; "
+        f"above the limit, less than an hour is left. The limit is its share of {limit}.",
+        [
+            Lines(lines(used), "{{name}}"),
+            Lines(lines(floor), "Floor: {{name}}", reference=DOTTED),
+            Lines(lines(f"{floor} + {growth}"), "In an hour: {{name}}", style.GROWING, DASHED),
+            Lines(lines(f"{runs_out}\nor {can_take}"), "Limit: {{name}}", style.PLAIN, DASHED),
+        ],
+    )
+
+
+def _ranks() -> Graph:
+    selectors = (
+        HOLDERS(MEMORY),
+        Scope('job_id=~"$peer_job_id", job_id!=""')(MEMORY),
+        Scope('namespace=~"$peer_namespace", workload=~"$peer_workload", workload!=""')(MEMORY),
+    )
+    peaks = " or ".join(f"max_over_time({each}[$__range] @ end())" for each in selectors)
+    return graph(
+        "Ranks side by side",
+        f"GPU memory of the chosen processes and of the rest of their job or workload, on any "
+        f"node; the {_MOST_RANKS} largest. One line that climbs alone is a leak in that rank.",
+        [
+            Lines(
+                _named(f"({' or '.join(selectors)})\nand topk({_MOST_RANKS}, {peaks})"), "{{name}}"
+            )
+        ],
+    )
+
+
+def build() -> Dashboard:
+    verdict = HOLDERS(VERDICT)
+    last_verdict, growth = _at_last_sight(verdict), promql.growth_per_hour(HOLDERS)
+    # "Growing" may come before a rate does, which is unknown and not zero.
+    not_growing = f"max({last_verdict}) < {promql.GROWING}"
+    seen = f"last_over_time({verdict}[$__range])"
+    sighted = f"{NODES('gpumem_up')} == 1 unless on (instance) {NODES('gpumem_device_blind')} == 1"
+    gpu_free = f"min by (instance, gpu_uuid) ({NODES('gpumem_device_memory_free_bytes')})"
+    ram = HOLDERS(HOST_MEMORY)
+    shown = f"\nand {_worst(2 * _MOST_LINES, HOLDERS)}\nand ignoring (kind) {_PRESENT}"
+    return page(
+        PROCESS,
+        "is it a leak?",
+        _variables(),
+        [
+            figure(
+                "Verdict",
+                "The worst among the chosen processes, for GPU memory or host RAM. Leaking: "
+                "expected to use up the free memory. Growing: not yet known to be a leak. "
+                "Levelled off: grew within the last day, then stopped, as pools do.",
+                f"max({last_verdict})",
+                style.VERDICTS,
+                width=5,
+            ),
+            figure(
+                "Time left",
+                "Until memory runs out, for the most urgent. For a process that has ended, what "
+                "was left in its last minute.",
+                first_of(
+                    f"min({_at_last_sight(promql.time_left(HOLDERS))})", constant(-1, not_growing)
+                ),
+                {-1: ("Not running out", style.FINE)},
+                unit=units.Seconds,
+                width=5,
+            ),
+            figure(
+                "Growth per hour",
+                "How fast the floor of the fastest rises.",
+                first_of(f"max({_at_last_sight(growth)})", constant(-1, not_growing)),
+                {-1: ("Not growing", style.FINE)},
+                unit=units.BytesIEC,
+                width=5,
+            ),
+            figure(
+                "Processes holding memory",
+                "How many of the chosen do at the end of the time range. Unknown: they are gone "
+                "from the data, but their node's exporter is down or blind.",
+                first_of(
+                    f"count(group by (instance, pid) ({HOLDERS(MEMORY)} or {ram}))",
+                    constant(-1, f"{seen} unless on (instance) ({sighted})"),
+                    constant(0, seen),
+                ),
+                {0: ("Ended", style.PLAIN), -1: ("Unknown", style.UNKNOWN)},
+                width=5,
+            ),
+            provenance(NODES),
+            _holders(),
+            _memory(
+                "GPU memory, floor and projection",
+                "gpu",
+                MEMORY,
+                f"{HOLDERS(MEMORY)} + on (instance, gpu_uuid) group_left {gpu_free}",
+                "the GPU's free memory",
+            ),
+            _ranks(),
+            _memory(
+                "Host RAM, floor and projection",
+                "host",
+                HOST_MEMORY,
+                f"{ram} + {HOLDERS('gpumem_process_host_memory_headroom_bytes')}",
+                "what its memory limit leaves or, while it grows, of the node's free RAM",
+            ),
+            graph(
+                "Growth per hour over time",
+                "The sustained rise of the floor. It is zero while the verdict is steady or "
+                "levelled off.",
+                [
+                    Lines(
+                        _named(f"({growth} or 0 * ({verdict} < {promql.GROWING})){shown}"),
+                        "{{name}}",
+                    )
+                ],
+            ),
+            timeline(
+                "Verdicts",
+                "When each began to grow, and when that was judged a leak or levelled off.",
+                _named(f"{verdict}{shown}"),
+                style.VERDICTS,
+                width=24,
+            ),
+        ],
+        [events.alert_annotation(HOLDERS), events.xid_annotation(NODES, _SAME_CARD)],
+    )

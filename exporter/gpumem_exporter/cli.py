@@ -114,7 +114,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _add_node_flags(who)
     who.add_argument("--json", action="store_true", help="print JSON")
-    text = f"the exporter to ask for history (default http://127.0.0.1:{DEFAULT_PORT}, if it runs)"
+    text = f"the exporter to ask (default: $GPUMEM_EXPORTER_URL or 127.0.0.1:{DEFAULT_PORT}, if up)"
     who.add_argument("--url", help=text)
 
     check = command(

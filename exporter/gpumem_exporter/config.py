@@ -18,7 +18,7 @@ _DAY = 86400
 
 
 class DriverConfig(NamedTuple):
-    activity_interval_seconds: float = 5
+    activity_interval_seconds: float = 7.5
     start_timeout_seconds: float = 25
     release_seconds: float = 900
 

@@ -11,6 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.tools import ROOT, eventually, free_port, running
 
 COMMAND = [sys.executable, "-m", "gpumem_exporter"]
+# Root without capabilities is kept out of other processes as any user is.
+WITHOUT_CAPABILITIES = ("setpriv", "--bounding-set=-all") if os.geteuid() == 0 else ()
 
 
 def environment(extra=None):
@@ -18,7 +20,8 @@ def environment(extra=None):
     foreign = ("KUBERNETES_", "NODE_NAME", "SLURM", "PBS_", "LSB_")
     kept = {key: value for key, value in os.environ.items() if not key.startswith(foreign)}
     search = os.pathsep.join(filter(None, (str(ROOT / "exporter"), kept.get("PYTHONPATH"))))
-    return kept | {"PYTHONPATH": search} | (extra or {})
+    no_exporter = f"127.0.0.1:{free_port()}"  # `who` must not find one that the user runs
+    return kept | {"PYTHONPATH": search, "GPUMEM_EXPORTER_URL": no_exporter} | (extra or {})
 
 
 def run(*arguments, env=None):

@@ -1,6 +1,7 @@
 """`gpumem-exporter who`: this node as it is now, with a running exporter's history."""
 
 import http.client
+import os
 import shutil
 import signal
 import sys
@@ -25,7 +26,8 @@ _MAX_REPORT_BYTES = 64 * 2**20
 
 def run(options: Namespace) -> int:
     config = without_grace(load_config(options.config_file))
-    served, why_not = _ask_exporter(options.url or f"127.0.0.1:{DEFAULT_PORT}")
+    usual = os.environ.get("GPUMEM_EXPORTER_URL") or f"127.0.0.1:{DEFAULT_PORT}"
+    served, why_not = _ask_exporter(options.url or usual)
     if options.url and not served:
         raise UsageError(printable(f"--url {options.url}: {why_not}"))
     with closing(Node(options, config, _DRIVER_SECONDS)) as node:

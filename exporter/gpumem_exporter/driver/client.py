@@ -1,6 +1,7 @@
 """Keeps one NVML worker alive, and never waits long for it."""
 
 import contextlib
+import os
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ _OVERDUE_ANSWER_SECONDS = 0.1
 _HUNG_SECONDS = 10
 _MAX_UNKILLABLE = 2
 _MAX_RETRY_SECONDS = 15.0
+_WORKER_PROGRAM = "from gpumem_exporter.driver.worker import main; main({})"
 
 _TIMEOUT = Failure(
     "timeout", "the driver does not answer. Look for Xid errors in `dmesg` on the node."
@@ -28,10 +30,12 @@ class _Worker:
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
         with theirs:
-            # -P keeps the working directory, which may be a user's, off the import path.
+            # -P keeps the working directory, which may be a user's, off the import path, and -S
+            # leaves out the start-up hooks that cost megabytes in a machine-learning environment.
             # The worker gets none of our pipes, so a stuck one can't keep our caller waiting.
             self.process = subprocess.Popen(
-                [sys.executable, "-Pm", "gpumem_exporter.driver.worker", str(activity_interval)],
+                [sys.executable, "-PSc", _WORKER_PROGRAM.format(activity_interval)],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -1,7 +1,7 @@
 """The process that holds NVML. It answers on its standard input, and ends when that closes."""
 
+import ctypes
 import socket
-import sys
 import time
 
 from gpumem_exporter.driver.nvml import Nvml, explain
@@ -30,16 +30,13 @@ def serve(nvml: Nvml, channel: Channel, interval: float) -> None:
             channel.send(nvml.read())
 
 
-def main() -> None:
+def main(interval: float) -> None:
+    ctypes.CDLL(None).malloc_trim(0)  # compiling the binding can leave 10 MiB of freed heap
     channel = Channel(socket.socket(fileno=0))
     try:
         nvml = Nvml()
-        serve(nvml, channel, interval=float(sys.argv[1]))
+        serve(nvml, channel, interval)
     except ConnectionError:
         nvml.close()
     except Exception as error:
         channel.send(explain(error))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,166 @@
+import json
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from gpumem_exporter import __version__
+
+from tests.support.exporter import run, serving
+from tests.support.standin import MIB, NOT_LOADED
+from tests.support.tools import eventually, free_port
+
+
+@pytest.fixture
+def check(driver):
+    def run_check(*arguments):
+        result = run("check", "--timeout=30", *arguments, env=driver.environment)
+        assert result.stdout.count("\n") == 1, result
+        return result.returncode, result.stdout
+
+    return run_check
+
+
+def rows(result):
+    return {
+        row["pid"]: row for gpu in json.loads(result.stdout)["gpus"] for row in gpu["processes"]
+    }
+
+
+def stop(pid):
+    os.kill(pid, signal.SIGSTOP)
+    os.waitpid(pid, os.WUNTRACED)
+
+
+def test_version_and_help():
+    assert run("--version").stdout == f"gpumem-exporter {__version__}\n"
+    text = run("--help").stdout
+    assert all(word in text for word in ("demo", "who", "check", "--web.listen-address", ":19835"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--web.listen-address", "9100"], "is not HOST:PORT"),
+        (["--config.file", "/no/such.yaml"], "/no/such.yaml: No such file"),
+        (["--path.passwd", "/no/such"], "/no/such is not a file"),
+        (["demo", "--speed", "nan"], "no number from 1"),
+        (["check", "--gpus", ""], "no GPU is named"),
+    ],
+)
+def test_bad_flags_name_the_cause(arguments, cause):
+    result = run(*arguments)
+    assert (result.returncode, cause in result.stderr) == (2, True), result
+
+
+def test_a_taken_port_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        result = run("demo", "--web.listen-address", address)
+    assert result.returncode == 2
+    assert f"{address}: Address already in use" in result.stderr
+
+
+def test_who_works_with_no_server(driver, puppet):
+    busy, stopped = puppet().pid, puppet().pid
+    stop(stopped)
+    driver.charge(busy, 40000, percent=90)
+    driver.charge(stopped, 25081, device=1)
+    found = rows(run("who", "--json", env=driver.environment))
+    assert (found[busy]["verdict"], found[busy]["used_bytes"]) == ("active", 40000 * MIB)
+    assert found[stopped]["verdict"] == "stopped"
+    table = run("who", env=driver.environment)
+    [line] = [line for line in table.stdout.splitlines() if f"kill -CONT {stopped}" in line]
+    assert "24.5 GiB  [###.......]" in line
+    assert "growth and idleness are unknown" in table.stderr
+
+
+def test_who_adds_what_only_the_exporter_remembers(driver, serve, puppet):
+    child = puppet()
+    child.do("rename(b'remembered')")
+    driver.charge(child.pid, 100)
+    exporter = serve(config="orphans: {grace_seconds: 0}")
+    exporter.scrape()
+    child.kill()
+    exporter.until(lambda scrape: scrape.orphan_reason(child.pid))
+    assert rows(run("who", "--json", env=driver.environment))[child.pid]["command"] == ""
+    row = rows(run("who", "--json", "--url", exporter.url, env=driver.environment))[child.pid]
+    assert (row["command"], row["orphan_reason"]) == ("remembered", "owner_dead")
+
+
+def test_who_shows_another_nodes_exporter_as_it_is(driver, tmp_path):
+    with serving(tmp_path, "demo") as demo:
+        table = run("who", "--url", f"{demo.url}/metrics", env=driver.environment).stdout
+    assert table.startswith("SIMULATED")
+    assert "Stand-in" not in table
+
+
+def test_who_says_why_it_cannot_answer(driver):
+    absent = run("who", "--url", f"127.0.0.1:{free_port()}", env=driver.environment)
+    assert (absent.returncode, "Connection refused" in absent.stderr) == (2, True)
+    driver.fault("nvmlInit", "error", NOT_LOADED)
+    assert "kernel module is not loaded" in run("who", env=driver.environment).stdout
+
+
+def test_check_fails_on_a_stopped_holder_of_the_given_gpus_only(driver, check, puppet):
+    driver.charge(puppet().pid, 100)
+    assert check() == (0, "no leftovers on GPU 0,1\n")
+    stop(pid := puppet().pid)
+    driver.charge(pid, 25081, device=1)
+    for name in ("1", "0, 1", "gpu-STANDIN-1", "/dev/nvidia1"):
+        status, line = check("--gpus", name)
+        assert status == 1
+        assert f"GPU 1: PID {pid} " in line
+        assert "24.5 GiB: stopped" in line
+    assert check("--gpus", "0")[0] == 0
+    assert check("--gpus", "7") == (2, "can't tell: this node has no GPU '7'\n")
+
+
+def test_check_leaves_other_jobs_alone(driver, check, puppet):
+    stop(pid := puppet(env={"LSB_JOBID": "12"}).pid)
+    driver.charge(pid, 100)
+    assert check()[0] == check("--ended-job", "13")[0] == 0
+    assert check("--ended-job", "12")[0] == 1
+
+
+def test_check_can_refuse_anyone_outside_a_job(driver, check, puppet):
+    driver.charge(puppet().pid, 100)
+    status, line = check("--jobs-only")
+    assert (status, "it is in no job" in line) == (1, True)
+
+
+def test_check_finds_a_dead_owner_and_can_wait_for_it(driver, check, puppet, tmp_path):
+    child = puppet()
+    (tmp_path / "dev").mkdir()
+    _, holder = child.do(f"os.open('{tmp_path}/dev/nvidia0', os.O_CREAT), fork()")
+    driver.charge(child.pid, 2566)
+    child.kill()
+    status, line = check()
+    assert (status, line.endswith(f"Next: kill {holder}\n")) == (1, True)
+    driver.fault("nvmlDeviceGetCount", "note")
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(check, "--wait", "50")
+        eventually(lambda: len(driver.noted_calls()) > 2)
+        driver.free(child.pid)
+        assert waiting.result()[0] == 0
+
+
+def test_check_never_passes_memory_that_nobody_is_charged_for(driver, check):
+    driver.devices[0].uncharged_mib = 7829
+    driver.save()
+    # Which of the two depends on whether these tests run in a container.
+    status, line = check()
+    assert (status, "7.6 GiB is charged to no" in line, "Blind" in line) in [
+        (1, True, False),
+        (2, False, True),
+    ]
+
+
+def test_check_cannot_tell_when_the_driver_is_sick(driver, check):
+    driver.devices[1].lost = True
+    driver.save()
+    assert (check()[0], check("--gpus", "0")[0]) == (2, 0)
+    driver.fault("nvmlInit", "wedge")
+    result = run("check", env=driver.environment)
+    assert (result.returncode, "within 0.7 s" in result.stdout) == (2, True)

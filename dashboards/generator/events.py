@@ -10,7 +10,7 @@ from .tables import LIMIT, Empty, Label, Number, table
 
 _XID_TIME = "gpumem_device_xid_last_timestamp_seconds"
 # As in alerts/health.rules.yaml; a test keeps them equal.
-_CAUSES = {
+CAUSES = {
     "application": "13|31|43|68",
     "hardware": "48|64|74|79|95|119|120|140",
     "follow-up": "45|63|154",
@@ -30,7 +30,7 @@ def _no_xid(nodes: Scope) -> Empty:
 
 def _with_cause(expr: str) -> str:
     expr = relabel(card_labels(expr), "cause", "unclear")
-    for cause, xids in _CAUSES.items():
+    for cause, xids in CAUSES.items():
         expr = relabel(expr, "cause", cause, "xid", xids)
     return expr
 

@@ -37,7 +37,7 @@ def _device(name: str) -> str:
 _HOLDERS = _here(NODE(MEMORY))
 _WATCHED = _here(promql.watched(NODE))
 # An empty list means an empty GPU only if the exporter could have seen a process.
-_SEES = f"{_device('blind')} == 0"
+_SEES = _here(promql.sighted(NODE))
 
 
 def _use() -> str:
@@ -144,7 +144,7 @@ def build() -> Dashboard:
         [
             figure(
                 "Verdict",
-                "The worst verdict on any holder of the chosen GPUs.",
+                "The worst on the chosen GPUs, for a process or for a job's workers together.",
                 first_of(
                     f"max({verdicts})",
                     constant(-1, f"{_SEES} unless on () {_HOLDERS}"),
@@ -186,7 +186,7 @@ def build() -> Dashboard:
                 "driver's reserve, and adds up the chosen GPUs.",
                 [
                     Lines(with_name(shown), "{{name}}"),
-                    Lines(f"sum({_HOLDERS} unless ({shown}))", "Smaller processes", style.UNKNOWN),
+                    Lines(f"sum({_HOLDERS} unless ({shown}))", "Smaller processes", style.THE_REST),
                     Lines(
                         f"sum({_device('memory_unattributed_bytes')})",
                         "Unattributed",
@@ -213,8 +213,7 @@ def build() -> Dashboard:
             ).axis_soft_max(1),
             timeline(
                 "Verdicts",
-                "Leaking: expected to use up the free memory. Growing: not yet known to be a "
-                "leak. Levelled off: grew within the last day, then stopped, as pools do.",
+                style.VERDICTS_EXPLAINED,
                 _or_vacant(with_name(f"{_largest(_ON_GPU(VERDICT))} or {workers}")),
                 {**style.VERDICTS, **_VACANT},
             ),

@@ -1,6 +1,7 @@
 """Job or process: is it a leak? Figures are those of a process's last minute, if it has ended."""
 
 from grafana_foundation_sdk.builders import dashboard as builder
+from grafana_foundation_sdk.builders import stat
 from grafana_foundation_sdk.builders.table import Panel
 from grafana_foundation_sdk.builders.timeseries import Panel as Graph
 from grafana_foundation_sdk.models import units
@@ -136,13 +137,65 @@ def _ranks() -> Graph:
     )
 
 
+def _latest(expr: str) -> str:
+    """Of those that still hold memory or, once none does, of those that have ended."""
+    ended = f"{_at_last_sight(expr)} unless on () {_PRESENT}"
+    return f"({expr}) and ignoring (kind) {_PRESENT}\nor ({ended})"
+
+
+def _answers() -> list[stat.Panel]:
+    seen = f"last_over_time({HOLDERS(VERDICT)}[$__range])"
+    out_of_sight = f"{seen} unless on (instance) {promql.sighted(NODES)} unless on () {_PRESENT}"
+    # Bad news stands when the exporter fails. Good news does not.
+    verdict = f"max({_latest(HOLDERS(VERDICT))})"
+    bad, good = f"{verdict} >= {promql.GROWING}", f"{verdict} < {promql.GROWING}"
+    unknown = constant(-2, out_of_sight)
+    words: style.Words = {-2: ("Unknown", style.UNKNOWN)}
+    return [
+        figure(
+            "Verdict",
+            "The worst among the chosen processes, for GPU memory or host RAM. Once all have "
+            "ended, that of their last minute. " + style.VERDICTS_EXPLAINED,
+            first_of(bad, unknown, good),
+            {**style.VERDICTS, **words},
+            width=5,
+        ),
+        figure(
+            "Time left",
+            "Until memory runs out, for the most urgent. Once all have ended, what was left in "
+            "their last minute.",
+            first_of(f"min({_latest(promql.time_left(HOLDERS))})", unknown, constant(-1, good)),
+            {-1: ("Not running out", style.FINE), **words},
+            unit=units.Seconds,
+            width=5,
+        ),
+        figure(
+            "Growth per hour",
+            "How fast the floor of the fastest rises. Once all have ended, how fast it did.",
+            first_of(
+                f"max({_latest(promql.growth_per_hour(HOLDERS))})", unknown, constant(-1, good)
+            ),
+            {-1: ("Not growing", style.FINE), **words},
+            unit=units.BytesIEC,
+            width=5,
+        ),
+        figure(
+            "Processes holding memory",
+            "How many of the chosen do at the end of the time range. Unknown: they are gone "
+            "from the data, but their node's exporter is down or blind.",
+            first_of(
+                f"count(group by (instance, pid) ({HOLDERS(MEMORY)} or {HOLDERS(HOST_MEMORY)}))",
+                unknown,
+                constant(0, seen),
+            ),
+            {0: ("Ended", style.PLAIN), **words},
+            width=5,
+        ),
+    ]
+
+
 def build() -> Dashboard:
-    verdict = HOLDERS(VERDICT)
-    last_verdict, growth = _at_last_sight(verdict), promql.growth_per_hour(HOLDERS)
-    # "Growing" may come before a rate does, which is unknown and not zero.
-    not_growing = f"max({last_verdict}) < {promql.GROWING}"
-    seen = f"last_over_time({verdict}[$__range])"
-    sighted = f"{NODES('gpumem_up')} == 1 unless on (instance) {NODES('gpumem_device_blind')} == 1"
+    verdict, growth = HOLDERS(VERDICT), promql.growth_per_hour(HOLDERS)
     gpu_free = f"min by (instance, gpu_uuid) ({NODES('gpumem_device_memory_free_bytes')})"
     ram = HOLDERS(HOST_MEMORY)
     shown = f"\nand {_worst(2 * _MOST_LINES, HOLDERS)}\nand ignoring (kind) {_PRESENT}"
@@ -151,46 +204,7 @@ def build() -> Dashboard:
         "is it a leak?",
         _variables(),
         [
-            figure(
-                "Verdict",
-                "The worst among the chosen processes, for GPU memory or host RAM. Leaking: "
-                "expected to use up the free memory. Growing: not yet known to be a leak. "
-                "Levelled off: grew within the last day, then stopped, as pools do.",
-                f"max({last_verdict})",
-                style.VERDICTS,
-                width=5,
-            ),
-            figure(
-                "Time left",
-                "Until memory runs out, for the most urgent. For a process that has ended, what "
-                "was left in its last minute.",
-                first_of(
-                    f"min({_at_last_sight(promql.time_left(HOLDERS))})", constant(-1, not_growing)
-                ),
-                {-1: ("Not running out", style.FINE)},
-                unit=units.Seconds,
-                width=5,
-            ),
-            figure(
-                "Growth per hour",
-                "How fast the floor of the fastest rises.",
-                first_of(f"max({_at_last_sight(growth)})", constant(-1, not_growing)),
-                {-1: ("Not growing", style.FINE)},
-                unit=units.BytesIEC,
-                width=5,
-            ),
-            figure(
-                "Processes holding memory",
-                "How many of the chosen do at the end of the time range. Unknown: they are gone "
-                "from the data, but their node's exporter is down or blind.",
-                first_of(
-                    f"count(group by (instance, pid) ({HOLDERS(MEMORY)} or {ram}))",
-                    constant(-1, f"{seen} unless on (instance) ({sighted})"),
-                    constant(0, seen),
-                ),
-                {0: ("Ended", style.PLAIN), -1: ("Unknown", style.UNKNOWN)},
-                width=5,
-            ),
+            *_answers(),
             provenance(NODES),
             _holders(),
             _memory(

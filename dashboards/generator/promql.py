@@ -86,10 +86,16 @@ def constant(value: float | str, while_present: str) -> str:
     return f"{value} * group({while_present})"
 
 
+def sighted(nodes: Scope) -> str:
+    """The GPUs of nodes whose exporter sees processes. A blind one notices only on a GPU in use."""
+    blind = nodes("gpumem_device_blind")
+    return f"({blind} unless on (instance) {blind} == 1)"
+
+
 def watched(nodes: Scope) -> str:
     """Present only where a fault would be found. Without it, no finding is not good news."""
     return (
-        f"{nodes('gpumem_device_blind')} == 0 and on (instance) {nodes(NODE_STATE)}"
+        f"{sighted(nodes)} and on (instance) {nodes(NODE_STATE)}"
         " and on () window:gpumem_length_seconds:value"
     )
 

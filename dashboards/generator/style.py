@@ -15,6 +15,7 @@ ORPHANED = "purple"
 UNATTRIBUTED = "#E87EB8"
 FREE = "#B9CFE0"
 UNKNOWN = "#8E8E8E"
+THE_REST = "#56657A"
 SIMULATED = "#00A3A3"
 PLAIN = "text"
 
@@ -29,6 +30,10 @@ VERDICTS: Words = {
     2: ("Growing", GROWING),
     3: ("Leaking", URGENT),
 }
+VERDICTS_EXPLAINED = (
+    "Leaking: expected to use up the free memory. Growing: not yet known to be a leak. "
+    "Levelled off: grew within the last day, then stopped, as pools do."
+)
 # The recorded `state` label. The order is that of the stacked graph.
 STATES: Words = {
     "active": ("Active", FINE),

@@ -76,7 +76,8 @@ def table(
     height: int = 8,
 ) -> builder.Panel:
     def keyed(expr: str) -> str:
-        return joined(expr, "row", "|", key)
+        # A name that no series has keeps `row` from being empty, and so absent.
+        return joined(expr, "row", "|", (*key, "row"))
 
     labels = ", ".join(column.name for column in columns if isinstance(column, Label))
     numbers = [c.expr for c in columns if isinstance(c, Number) and c.expr != rows]

@@ -156,10 +156,10 @@ def build() -> Dashboard:
                     Lines(
                         first_of(
                             f"sum({by_user} unless {top})",
-                            constant(0, NODES(NODE_STATE, 'state="free"')),
+                            constant(0, watched(NODES)),
                         ),
                         "Everyone else",
-                        style.UNKNOWN,
+                        style.THE_REST,
                     ),
                 ],
                 stacked=True,

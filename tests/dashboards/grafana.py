@@ -1,0 +1,241 @@
+"""What Grafana does with the constructs that these dashboards use, after its source code.
+
+Any other construct fails, so that nothing goes unchecked.
+"""
+
+import json
+import math
+import re
+from typing import NamedTuple
+from urllib.parse import parse_qs, quote, urlsplit
+
+from tests.dashboards.history import epoch
+from tests.support.tools import ROOT
+
+DASHBOARDS = {
+    dashboard["uid"]: dashboard
+    for dashboard in (json.loads(f.read_text()) for f in sorted(ROOT.glob("dashboards/*.json")))
+}
+ALL = ["All"]
+_VARIABLE = re.compile(r"\$([a-z_]\w*)|\$\{(\w+)(?:\.fields\.(\w+))?(?::(\w+))?\}")
+
+
+class Cell(NamedTuple):
+    value: object
+    text: str
+    colour: str | None = None
+    link: str | None = None
+
+
+def _cell(value, config, link=None):
+    missing = value is None or (isinstance(value, float) and math.isnan(value))
+    key = f"{value:g}" if isinstance(value, float) else value
+    for mapping in config.get("mappings", ()):
+        options = mapping["options"]
+        if mapping["type"] == "value":
+            result = options.get(key)
+        else:
+            assert (mapping["type"], options["match"]) == ("special", "null+nan")
+            result = missing and options["result"]
+        if result:
+            return Cell(None if missing else value, result["text"], result["color"], link)
+    return Cell(value, key or "", config.get("color", {}).get("fixedColor"), link)
+
+
+def _legend(template, labels):
+    return re.sub(r"\{\{(\w+)\}\}", lambda found: labels[found[1]], template)
+
+
+def _merge(frames):
+    """A row joins every earlier row with which it agrees in all shared columns."""
+    merged = []
+    for row in (row for frame in frames for row in frame):
+        agreeing = [old for old in merged if all(old.get(k, v) == v for k, v in row.items())]
+        for old in agreeing:
+            old.update(row)
+        if not agreeing:
+            merged.append(dict(row))
+    return merged
+
+
+class View:
+    """A dashboard, opened for the hours before a minute of the simulation."""
+
+    def __init__(self, server, uid, minute, hours=4, **chosen):
+        self._server, self._minute, self._hours = server, minute, hours
+        self.dashboard = DASHBOARDS[uid]
+        self._end, self._seconds = epoch(minute), round(hours * 3600)
+        self._start = self._end - self._seconds
+        self._variables = {each["name"]: each for each in self.dashboard["templating"]["list"]}
+        assert chosen.keys() <= self._variables.keys()
+        self.options, self.values = {}, {"datasource": ["chosen-source"]}
+        for name, variable in self._variables.items():
+            if variable["type"] == "query":
+                self.options[name] = self._options(variable)
+                first = ALL if variable["includeAll"] else [*self.options[name], ""][:1]
+                value = chosen.get(name, first)
+                self.values[name] = [value] if isinstance(value, str) else value
+                assert variable["multi"] or (len(self.values[name]) == 1 and value != ALL)
+
+    def follow(self, url):
+        parts = urlsplit(url)
+        query = parse_qs(parts.query, keep_blank_values=True, strict_parsing=True)
+        assert (query.pop("from"), query.pop("to")) == ([f"{self._start}"], [f"{self._end}"])
+        assert query.pop("var-datasource") == self.values["datasource"]
+        chosen = {name.removeprefix("var-"): values for name, values in query.items()}
+        uid = parts.path.removeprefix("/d/")
+        return View(self._server, uid, self._minute, self._hours, **chosen)
+
+    def page_links(self):
+        return {
+            link["title"]: self._url(link["url"] + "&${__url_time_range}" * link["keepTime"], {})
+            for link in self.dashboard["links"]
+        }
+
+    def _expr(self, text):
+        def value(found):
+            name = found[1]
+            if name in ("__range", "__range_s"):
+                return f"{self._seconds}{'s' * (name == '__range')}"
+            variable, values = self._variables[name], self.values[name]
+            if not variable["multi"]:
+                return values[0].replace("\\", "\\\\")
+            if values == ALL:
+                if "allValue" in variable:
+                    return variable["allValue"]
+                values = list(self.options[name])
+            escaped = [
+                re.sub(r"[$^*{}\[\]'+?.()|]", r"\\\\\g<0>", each.replace("\\", "\\" * 4))
+                for each in values
+            ]
+            return escaped[0] if len(escaped) == 1 else f"({'|'.join(escaped)})"
+
+        return _VARIABLE.sub(value, text)
+
+    def _url(self, template, row):
+        def value(found):
+            _, name, column, form = found.groups()
+            if name == "__url_time_range":
+                return f"from={self._start}&to={self._end}"
+            if (name, form) == ("__data", "percentencode"):
+                return quote(row[column], safe="")
+            assert form == "queryparam"
+            return "&".join(f"var-{name}={quote(each, safe='')}" for each in self.values[name])
+
+        return _VARIABLE.sub(value, template)
+
+    def _instant(self, expr):
+        return self._server.get("query", query=self._expr(expr), time=self._end)["result"]
+
+    def _range(self, expr):
+        times = {"start": self._start, "end": self._end, "step": 60}
+        return self._server.get("query_range", query=self._expr(expr), **times)["result"]
+
+    def _options(self, variable):
+        """{value: text}"""
+        if found := re.fullmatch(r"label_values\((.+),\s*(\w+)\)", variable["query"]):
+            parameters = {"match[]": self._expr(found[1]), "start": self._start, "end": self._end}
+            return {
+                each: each for each in self._server.get(f"label/{found[2]}/values", **parameters)
+            }
+        pattern = re.compile(variable["regex"].strip("/").replace("(?<", "(?P<"))
+        options = {}
+        for series in self._instant(re.fullmatch(r"query_result\((.+)\)", variable["query"])[1]):
+            found = pattern.search(",".join(f'{k}="{v}"' for k, v in series["metric"].items()))
+            groups = found.groupdict() or {"value": found[1], "text": found[1]}
+            options[groups["value"]] = groups["text"]
+        return options
+
+    def annotations(self, name):
+        """(title, text, seconds of the first event)"""
+        (query,) = (each for each in self.dashboard["annotations"]["list"] if each["name"] == name)
+        return {
+            (
+                _legend(query["titleFormat"], series["metric"]),
+                _legend(query["textFormat"], series["metric"]),
+                float(value) / 1000 if query["useValueForTime"] else at,
+            )
+            for series in self._range(query["expr"])
+            for at, value in (
+                series["values"] if query["useValueForTime"] else series["values"][:1]
+            )
+        }
+
+    def __getitem__(self, title):
+        (panel,) = (each for each in self.dashboard["panels"] if each["title"] == title)
+        draw = {
+            "stat": self._stat,
+            "table": self._table,
+            "timeseries": self._lines,
+            "state-timeline": self._lines,
+        }
+        return draw[panel["type"]](panel)
+
+    def panels(self):
+        return {panel["title"]: self[panel["title"]] for panel in self.dashboard["panels"]}
+
+    def _stat(self, panel):
+        (target,) = panel["targets"]
+        assert (target["instant"], target["range"]) == (True, False)
+        (value,) = [float(each["value"][1]) for each in self._instant(target["expr"])] or [None]
+        return _cell(value, panel["fieldConfig"]["defaults"])
+
+    def _lines(self, panel):
+        """{legend: {seconds: cell}}"""
+        lines, defaults = {}, panel["fieldConfig"]["defaults"]
+        for override in panel["fieldConfig"]["overrides"]:
+            assert override["matcher"]["id"] == "byFrameRefID"
+            assert override["matcher"]["options"] in [each["refId"] for each in panel["targets"]]
+        for target in panel["targets"]:
+            assert (target["instant"], target["range"]) == (False, True)
+            for series in self._range(target["expr"]):
+                name = _legend(target["legendFormat"], series["metric"]).strip()
+                assert name not in lines, f"two lines are called {name}"
+                lines[name] = {at: _cell(float(value), defaults) for at, value in series["values"]}
+        return lines
+
+    def _table(self, panel):
+        """Rows of {heading: cell}, as sorted. An empty result still has its value column."""
+        frames, columns = [], {"Time"}
+        for target in panel["targets"]:
+            assert (target["instant"], target["range"], target["format"]) == (True, False, "table")
+            value = f"Value #{target['refId']}" if len(panel["targets"]) > 1 else "Value"
+            result = self._instant(target["expr"])
+            blank = {label: "" for series in result for label in series["metric"]}
+            frames.append([blank | s["metric"] | {value: float(s["value"][1])} for s in result])
+            columns |= {value, *blank}
+        merge, organize = panel["transformations"]
+        assert (merge["id"], organize["id"]) == ("merge", "organize")
+        assert not organize["options"]["renameByName"]
+        rows = _merge(frames)
+        assert len(rows) == len(frames[0]), "a number belongs to no row"
+
+        dropped, order = (organize["options"][key] for key in ("excludeByName", "indexByName"))
+        configs = {}
+        for override in panel["fieldConfig"]["overrides"]:
+            assert override["matcher"]["id"] == "byName"
+            settings = {each["id"]: each["value"] for each in override["properties"]}
+            configs[override["matcher"]["options"]] = settings
+        if "note" not in columns:
+            assert {*dropped, *order, *configs} - {"note"} == columns, panel["title"]
+
+        shown = sorted(columns - dropped.keys(), key=order.__getitem__)
+        table = [self._row({name: row.get(name) for name in shown}, configs) for row in rows]
+        (sort,) = panel["options"]["sortBy"]
+        if "note" not in columns:
+            table.sort(key=lambda row: row[sort["displayName"]].value or 0, reverse=sort["desc"])
+        return table
+
+    def _row(self, row, configs):
+        # A link gets a cell's text, after mappings.
+        texts = {name: _cell(value, configs[name]).text for name, value in row.items()}
+        cells = {}
+        for name, value in row.items():
+            config = configs[name]
+            assert value != "", f"{name} is blank in {row}"
+            if not config.get("custom.hidden"):
+                (url,) = [self._url(each["url"], texts) for each in config.get("links", ())] or [
+                    None
+                ]
+                cells[config["displayName"]] = _cell(value, config, url)
+        return cells

@@ -1,0 +1,135 @@
+"""Hours of metrics in a real Prometheus, with the shipped rules applied to them.
+
+Backfilling rules can't do it: they read each other's results, and it makes no ALERTS. So
+`promtool test rules`, which is Prometheus's own rule manager on a simulated clock, evaluates
+them minute by minute, and is asked for everything that they recorded.
+"""
+
+import json
+import re
+import subprocess
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections import defaultdict
+from contextlib import contextmanager
+
+import yaml
+
+from tests.support.tools import ROOT, eventually, free_port, running, tool
+
+FIRST_MINUTE = -235
+RULE_FILES = sorted((ROOT / "alerts").glob("*.rules.yaml"))
+_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_RECORDED = '{__name__=~".+:.+|ALERTS"}'
+_SAMPLE = re.compile(r'\{__name__="([^"]+)"(?:, )?((?:[^"}]|"(?:[^"\\]|\\.)*")*)\} ([^,\s]+)')
+
+
+def epoch(minute):
+    """promtool's clock starts at 0."""
+    return 60 * (minute - FIRST_MINUTE)
+
+
+def _scraped(nodes, last_minute):
+    """{series: {seconds: value}}. A node yields (name, labels, value) for each minute."""
+    history = defaultdict(dict)
+    for node in nodes:
+        for minute in range(FIRST_MINUTE, last_minute + 1):
+            for name, labels, value in node(minute):
+                pairs = ",".join(f"{key}={json.dumps(text)}" for key, text in labels.items())
+                history[f"{name}{{{pairs}}}"][epoch(minute)] = value
+    return history
+
+
+def _recorded(history, times, folder):
+    def values(samples):
+        return " ".join(
+            repr(samples[at]) if at in samples else "stale" if at - 60 in samples else "_"
+            for at in times
+        )
+
+    groups = [g["name"] for file in RULE_FILES for g in yaml.safe_load(file.read_text())["groups"]]
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": s, "values": values(each)} for s, each in history.items()],
+        # Nothing is expected, so promtool prints what it got.
+        "promql_expr_test": [{"expr": _RECORDED, "eval_time": f"{at}s"} for at in times],
+    }
+    suite = {
+        "rule_files": list(map(str, RULE_FILES)),
+        "group_eval_order": sorted(groups, key=lambda name: "settings" not in name),
+        "tests": [case],
+    }
+    (folder / "replay.json").write_text(json.dumps(suite))
+    output = subprocess.run(
+        [tool("promtool"), "test", "rules", folder / "replay.json"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ).stdout
+    minutes = re.findall(r"^ *got: (.*)", output, re.MULTILINE)
+    assert len(minutes) == len(times), output[:2000]
+    recorded = defaultdict(dict)
+    for at, printed in zip(times, minutes, strict=True):
+        for name, labels, value in _SAMPLE.findall(printed):
+            pairs = labels.replace('", ', '",')
+            recorded[f"{name}{{{pairs}}}"][at] = float(value)
+    return recorded
+
+
+def replay(folder, nodes, last_minute, rules=True):
+    history = _scraped(nodes, last_minute)
+    if rules:
+        history |= _recorded(history, range(0, epoch(last_minute) + 1, 60), folder)
+    return history
+
+
+def store(folder, history):
+    with (folder / "history.txt").open("w") as text:
+        for series, samples in history.items():
+            text.writelines(f"{series} {value} {at}\n" for at, value in samples.items())
+        text.write("# EOF\n")
+    load = ["tsdb", "create-blocks-from", "openmetrics", "--max-block-duration=24h"]
+    subprocess.run(
+        [tool("promtool"), *load, "history.txt", "data"],
+        cwd=folder,
+        check=True,
+        capture_output=True,
+    )
+
+
+class Prometheus:
+    def __init__(self, address):
+        self._url = f"http://{address}"
+
+    def ready(self):
+        with _HTTP.open(f"{self._url}/-/ready", timeout=30):
+            return True
+
+    def get(self, path, **parameters):
+        url = f"{self._url}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
+        try:
+            with _HTTP.open(url, timeout=120) as response:
+                answer = json.load(response)
+        except urllib.error.HTTPError as error:
+            raise AssertionError(f"{error.read().decode()}\n{parameters}") from None
+        assert not answer.get("warnings"), answer["warnings"]
+        return answer["data"]
+
+
+@contextmanager
+def prometheus(folder):
+    (folder / "prometheus.yaml").write_text("{}")
+    address = f"127.0.0.1:{free_port()}"
+    command = [
+        tool("prometheus"),
+        "--config.file=prometheus.yaml",
+        "--storage.tsdb.path=data",
+        f"--web.listen-address={address}",
+        # OpenMetrics has no stale markers. This ends a series when they would have.
+        "--query.lookback-delta=59s",
+    ]
+    with (folder / "log").open("w") as log, running(command, cwd=folder, stderr=log):
+        server = Prometheus(address)
+        eventually(server.ready, timeout=120)
+        yield server

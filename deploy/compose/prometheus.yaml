@@ -1,0 +1,14 @@
+global:
+  scrape_interval: 15s
+rule_files:
+  - alerts/*.rules.yaml
+alerting:
+  alertmanagers:
+    - static_configs:
+        - targets: [alertmanager:9093]
+scrape_configs:
+  - job_name: gpumem-exporter
+    static_configs:
+      - targets: [exporter:19835]
+        # What alerts and dashboards call this machine.
+        labels: {instance: localhost, node: localhost}

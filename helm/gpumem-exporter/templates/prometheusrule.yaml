@@ -1,4 +1,4 @@
-{{/* Takes the section's path, its values and the names that the rule files have. */}}
+{{/* Takes a section's path, its values, and the names that the rule files have. */}}
 {{- define "gpumem.rejectUnknown" -}}
 {{- range keys (.given | default dict) }}
   {{- if not (has . $.known) }}
@@ -40,7 +40,12 @@ or gpumem_process_memory_used_bytes{ {{- join ", " $matchers -}} }
     {{- range $rule := $group.rules }}
       {{- if $rule.alert }}
         {{- $alerts = append $alerts $rule.alert }}
-        {{- $_ := set $rule "labels" (merge dict ($rule.labels | default dict) ($values.alertLabels | default dict)) }}
+        {{- range $label, $text := $values.alertLabels }}
+          {{- if hasKey $rule.labels $label }}
+            {{- fail (printf "prometheusRule.alertLabels can't set %s: the alerts have their own, which the routes rely on" $label) }}
+          {{- end }}
+          {{- $_ := set $rule.labels $label $text }}
+        {{- end }}
         {{- range $link, $base := dict "runbook" $values.runbookBaseUrl "dashboard" $values.grafanaBaseUrl }}
           {{- if and $base (get $rule.annotations $link) }}
             {{- $_ := set $rule.annotations (print $link "_url") (printf "%s/%s" (trimSuffix "/" $base) (get $rule.annotations $link)) }}
@@ -57,7 +62,7 @@ or gpumem_process_memory_used_bytes{ {{- join ", " $matchers -}} }
           {{- $_ := set $rule "expr" (printf "%s\n%s\n" (trim $rule.expr) (include "gpumem.idleExemption" .)) }}
         {{- end }}
       {{- end }}
-      {{- if dig ($rule.alert | default "") true ($values.alerts | default dict) }}
+      {{- if or $rule.record (dig ($rule.alert | default "") true ($values.alerts | default dict)) }}
         {{- $rules = append $rules $rule }}
       {{- end }}
     {{- end }}

@@ -1,0 +1,165 @@
+"""The chart's rules, dashboards and routes are the repository's, changed only as the values say."""
+
+import json
+import shutil
+import subprocess
+
+import yaml
+
+from tests.e2e.chart import operator_model
+from tests.e2e.chart.helm import example, render
+from tests.support.tools import ROOT, tool
+
+ALERTS = ROOT / "alerts"
+SOURCES = {
+    file.name: yaml.safe_load(file.read_text())["groups"]
+    for file in sorted(ALERTS.glob("*.rules.yaml"))
+}
+SHIPPED = [group for groups in SOURCES.values() for group in groups]
+
+
+def groups(**values):
+    manifests = render({"prometheusRule": {"enabled": True, **values}})
+    return manifests.one("PrometheusRule")["spec"]["groups"]
+
+
+def rules(groups, kind):
+    return [rule for group in groups for rule in group["rules"] if kind in rule]
+
+
+def succeed(*command, cwd=None):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_the_rules_are_the_shipped_ones_and_pass_their_tests(tmp_path):
+    rendered = groups()
+    assert rendered == SHIPPED
+    by_name = {group["name"]: group for group in rendered}
+    for name, source in SOURCES.items():
+        (tmp_path / name).write_text(json.dumps({"groups": [by_name[g["name"]] for g in source]}))
+    tests = shutil.copytree(ALERTS / "tests", tmp_path / "tests")
+    succeed(tool("promtool"), "test", "rules", *tests.glob("*.test.yaml"))
+
+
+def test_each_alert_has_a_switch():
+    names = [rule["alert"] for rule in rules(SHIPPED, "alert")]
+    mixed = groups(alerts={name: name == "GPUIdleHolder" for name in names})
+    assert [rule["alert"] for rule in rules(mixed, "alert")] == ["GPUIdleHolder"]
+    assert rules(mixed, "record") == rules(SHIPPED, "record")
+    assert all(group["rules"] for group in mixed)
+
+
+def test_thresholds_and_exemptions_change_what_prometheus_records(tmp_path):
+    changed = groups(
+        thresholds={"idle_bytes": 8 * 2**30, "leak_page_seconds": "2 * 3600", "stopped_bytes": 0},
+        idleExemptions=[{"namespace": "serving", "pod": r"llm-\d+"}, {"command": 'say "hi"'}],
+    )
+    (tmp_path / "rules.yaml").write_text(json.dumps({"groups": changed}))
+    holders = {
+        1: 'namespace="serving", pod="llm-7"',
+        2: 'namespace="serving", pod="llm-x"',
+        3: 'namespace="research", pod="llm-7"',
+        4: r'command="say \"hi\""',
+        5: 'command="Xorg"',
+    }
+    expected = {
+        'max(fleet:gpumem_setting:value{name="idle_bytes"})': [("{}", 8 * 2**30)],
+        'max(fleet:gpumem_setting:value{name="leak_page_seconds"})': [("{}", 7200)],
+        'max(fleet:gpumem_setting:value{name="stopped_bytes"})': [("{}", 0)],
+        "max by (pid) (process:gpumem_idle_exempt_bytes:selected)": [
+            (f'{{pid="{pid}"}}', 9) for pid in (1, 4, 5)
+        ],
+    }
+    test = {
+        "interval": "1m",
+        "input_series": [
+            {"series": f'gpumem_process_memory_used_bytes{{pid="{pid}", {labels}}}', "values": "9"}
+            for pid, labels in holders.items()
+        ],
+        "promql_expr_test": [
+            {
+                "expr": expression,
+                "eval_time": "2m",
+                "exp_samples": [{"labels": labels, "value": value} for labels, value in samples],
+            }
+            for expression, samples in expected.items()
+        ],
+    }
+    (tmp_path / "test.yaml").write_text(json.dumps({"rule_files": ["rules.yaml"], "tests": [test]}))
+    succeed(tool("promtool"), "test", "rules", "test.yaml", cwd=tmp_path)
+
+
+def test_every_alert_gets_the_extra_labels_and_absolute_links():
+    changed = groups(
+        alertLabels={"squad": "gpu"},
+        runbookBaseUrl="https://docs.example.org/gpumem/",
+        grafanaBaseUrl="https://grafana.example.org",
+    )
+    assert rules(changed, "record") == rules(SHIPPED, "record")
+    for new, old in zip(rules(changed, "alert"), rules(SHIPPED, "alert"), strict=True):
+        assert new["labels"] == old["labels"] | {"squad": "gpu"}
+        assert new["annotations"] == old["annotations"] | {
+            "runbook_url": "https://docs.example.org/gpumem/" + old["annotations"]["runbook"],
+            "dashboard_url": "https://grafana.example.org/" + old["annotations"]["dashboard"],
+        }
+
+
+def test_the_dashboards_are_the_shipped_ones():
+    values = {"enabled": True, "namespace": "grafana", "annotations": {"grafana_folder": "GPU"}}
+    found = {}
+    for each in render({"dashboards": values}).all("ConfigMap"):
+        if each["metadata"]["labels"].get("grafana_dashboard") == "1":
+            assert each["metadata"]["namespace"] == "grafana"
+            assert each["metadata"]["annotations"] == values["annotations"]
+            # `kubectl apply` keeps a copy in an annotation, which may hold 256 KiB.
+            assert len(json.dumps(each)) < 256 * 1024
+            found |= each["data"]
+    assert found
+    assert found == {file.name: file.read_text() for file in ROOT.glob("dashboards/*.json")}
+
+
+def alertmanager_config(**rule_values):
+    values = example("kube-prometheus-stack") | {"prometheusRule": rule_values}
+    return render(values).one("AlertmanagerConfig")["spec"]
+
+
+def test_the_routes_and_inhibitions_are_the_shipped_ones():
+    spec = alertmanager_config()
+    shipped = yaml.safe_load((ALERTS / "alertmanager/alertmanager.yaml").read_text())
+    assert [operator_model.route(spec["route"])] == shipped["route"]["routes"]
+    assert list(map(operator_model.inhibit_rule, spec["inhibitRules"])) == shipped["inhibit_rules"]
+    # The operator drops a resource that has a field it does not know, or no receiver at the top.
+    fields = {"matchers", "receiver", "groupBy", "groupWait", "groupInterval", "repeatInterval"}
+    assert spec["route"]["receiver"]
+    for route in (spec["route"], *spec["route"]["routes"]):
+        assert set(route) <= fields | {"routes", "continue"}
+
+
+def test_receivers_need_no_template_file(tmp_path):
+    def notification(text, file):
+        annotations = {"summary": "A <leak>", "dashboard": "d/x", "runbook": "runbooks.md#x"}
+        alert = {"status": "firing", "labels": {}, "annotations": annotations}
+        (tmp_path / "data.json").write_text(json.dumps({"status": "firing", "alerts": [alert]}))
+        flags = [f"--template.glob={file}", f"--template.text={text}", "--template.data=data.json"]
+        return succeed(tool("amtool"), "template", "render", *flags, cwd=tmp_path)
+
+    def texts(receivers):
+        page, ticket = receivers
+        (pagerduty,), (slack,) = page["pagerdutyConfigs"], ticket["slackConfigs"]
+        details = pagerduty["details"][0]["value"]
+        return [pagerduty["description"], details, slack["title"], slack["text"]]
+
+    nothing = tmp_path / "nothing.tmpl"
+    nothing.touch()
+    given = texts(example("kube-prometheus-stack")["alertmanagerConfig"]["receivers"])
+    for inlined, call in zip(texts(alertmanager_config()["receivers"]), given, strict=True):
+        expected = notification(call, ALERTS / "alertmanager/gpumem.tmpl")
+        assert "leak" in expected or "Runbook" in expected
+        assert notification(inlined, nothing) == expected
+
+    urls = {"runbookBaseUrl": "https://d.example.org", "grafanaBaseUrl": "https://g.example.org/"}
+    linked = notification(texts(alertmanager_config(**urls)["receivers"])[1], nothing)
+    assert "https://d.example.org/runbooks.md#x" in linked
+    assert "https://g.example.org/d/x" in linked

@@ -1,0 +1,171 @@
+"""What the chart makes of its values, and which ones it refuses."""
+
+import json
+import re
+import shutil
+import tarfile
+
+import pytest
+import yaml
+
+from gpumem_exporter import __version__
+from gpumem_exporter.config import Config, load_config
+from tests.e2e.chart.helm import CHART, HELM, example, helm, render
+from tests.support.tools import ROOT
+
+EXAMPLES = sorted(path.stem for path in CHART.glob("examples/*.yaml"))
+HASH = "$2y$04$" + "." * 53
+
+
+def pod_spec(values=None, *flags):
+    return render(values, *flags).one("DaemonSet")["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_helm_3_and_4_accept_each_example_and_agree(name):
+    for version in HELM:
+        result = helm("lint", "--strict", CHART, values=example(name), version=version)
+        assert result.returncode == 0, result.stdout
+    assert render(example(name), version=3) == render(example(name), version=4)
+
+
+def test_it_asks_for_no_gpu_and_is_the_packages_version():
+    (container,) = pod_spec()["containers"]
+    assert container["image"] == f"gpumem-exporter:{__version__}"
+    assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in container["env"]
+    assert set().union(*container["resources"].values()) == {"cpu", "memory"}
+
+
+def test_the_nri_annotation_names_the_container():
+    (key,) = example("gpu-operator-nri")["podAnnotations"]
+    assert key.rpartition("/container.")[2] == pod_spec()["containers"][0]["name"]
+
+
+def test_a_node_selector_replaces_the_guess_at_gpu_nodes():
+    assert "nvidia.com/gpu.present" in json.dumps(pod_spec()["affinity"])
+    assert "affinity" not in pod_spec({"nodeSelector": {"pool": "gpu"}})
+
+
+def test_confirm_holders_leaves_apparmor_where_kubernetes_has_the_field():
+    def context(version):
+        spec = pod_spec({"confirmHolders": True}, f"--kube-version={version}")
+        return spec["containers"][0]["securityContext"]
+
+    assert context("1.30.2-gke.1")["appArmorProfile"] == {"type": "Unconfined"}
+    assert "appArmorProfile" not in context("1.29.0")
+
+
+def test_without_host_accounts_nothing_of_the_node_is_mounted():
+    spec = json.dumps(pod_spec({"hostPasswd": ""}))
+    assert "hostPath" not in spec
+    assert "passwd" not in spec
+
+
+def test_the_exporter_reads_the_config_as_given(tmp_path):
+    config = {
+        "processes": {"limit": 100000, "watch": ["^python .*: #train$", "no"]},
+        "kubernetes": {"pod_labels": {"example.org/team": "team"}},
+    }
+    file = tmp_path / "config.yaml"
+    file.write_text(render({"config": config}).one("ConfigMap")["data"]["config.yaml"])
+    loaded = load_config(file)
+    assert loaded.processes.limit == 100000
+    assert [pattern.pattern for pattern in loaded.processes.watch] == config["processes"]["watch"]
+    assert loaded.kubernetes.pod_labels == (("example.org/team", "team"),)
+
+
+def test_the_schema_has_the_exporters_config_keys():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    sections = schema["properties"]["config"]["properties"]
+    assert {name: set(each["propertyNames"]["enum"]) for name, each in sections.items()} == {
+        name: set(section._fields) for name, section in Config()._asdict().items()
+    }
+
+
+def test_the_network_policy_admits_the_given_peers_and_helm_test():
+    peer = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+    manifests = render({"networkPolicy": {"enabled": True, "from": [peer]}, "port": 20000})
+    policy = manifests.one("NetworkPolicy")["spec"]
+    tester = {"podSelector": {"matchLabels": manifests.one("Pod")["metadata"]["labels"]}}
+    assert policy["podSelector"] == manifests.one("DaemonSet")["spec"]["selector"]
+    assert policy["ingress"] == [
+        {"from": [peer, tester], "ports": [{"port": 20000, "protocol": "TCP"}]}
+    ]
+
+
+def rule_values(**values):
+    return {"prometheusRule": {"enabled": True, **values}}
+
+
+@pytest.mark.parametrize("version", HELM)
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"podmonitor": {"enabled": True}}, "podmonitor"),
+        ({"podMonitor": {"enable": True}}, "enable"),
+        ({"podMonitor": {"enabled": "false"}}, "podMonitor.enabled"),
+        ({"podMonitor": {"interval": "5m"}}, "interval"),
+        ({"podMonitor": {"relabelings": [{"target_label": "a"}]}}, "target_label"),
+        ({"podMonitor": {"enabled": True}, "serviceMonitor": {"enabled": True}}, "not both"),
+        ({"image": {"tag": 1.10}}, "tag"),
+        ({"image": {"repository": "registry:5000/gpumem:0.1"}}, "repository"),
+        ({"config": {"orphans": {"grace": 5}}}, "grace"),
+        ({"web": {"tls": {"secretName": "a"}}}, "serverName is needed"),
+        ({"web": {"tls": {"clientSecretName": "a"}}}, "secretName is needed"),
+        ({"web": {"basicAuth": {"users": {"a": HASH}}}}, "needs both"),
+        ({"web": {"basicAuth": {"users": {"a": "hunter2"}, "secretName": "b"}}}, "not a bcrypt"),
+        ({"networkPolicy": {"enabled": True}}, "shut Prometheus out"),
+        ({"networkPolicy": {"enabled": True}, "hostNetwork": True}, "does not protect"),
+        ({"alertmanagerConfig": {"enabled": True}}, "needs one named gpumem-"),
+        (rule_values(alerts={"GpuIdleHolder": False}), 'no "GpuIdleHolder".*GPUIdleHolder'),
+        (rule_values(thresholds={"idle": 5}), 'no "idle".*idle_bytes'),
+        (rule_values(thresholds={"idle_bytes": "2Gi"}), "give a number"),
+        (rule_values(idleExemptions=[{}]), "idleExemptions"),
+        (rule_values(idleExemptions=[{"pod": "("}]), "missing closing"),
+        (rule_values(alertLabels={"severity": "info"}), "severity"),
+        (rule_values(runbookBaseUrl="wiki.example.org"), "runbookBaseUrl"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(values, message, version):
+    result = helm("template", CHART, values=values, version=version)
+    assert result.returncode != 0
+    assert re.search(message, result.stderr.partition("Error:")[2], re.DOTALL), result.stderr
+    assert "hunter2" not in result.stderr
+
+
+def test_the_package_stands_alone_and_leaves_development_files_out(tmp_path):
+    assert helm("package", CHART, f"--destination={tmp_path}").returncode == 0
+    (package,) = tmp_path.glob("*.tgz")
+    values = example("kube-prometheus-stack")
+    assert render(values, chart=package) == render(values)
+    with tarfile.open(package) as archive:
+        linked = [name for name in archive.getnames() if re.search("/files/.+/", name)]
+    assert linked
+    assert not [name for name in linked if re.search(r"\.pyc?$|/tests/", name)]
+
+
+def test_a_checkout_without_links_is_refused(tmp_path):
+    """Git on Windows writes a link as a small text file."""
+    copy = shutil.copytree(CHART, tmp_path / "chart", symlinks=True)
+    for name in ("alerts", "dashboards"):
+        (copy / "files" / name).unlink()
+        (copy / "files" / name).write_text(f"../../../{name}")
+    for switch in ("prometheusRule", "dashboards", "alertmanagerConfig"):
+        assert "whole checkout" in helm("template", copy, f"--set={switch}.enabled=true").stderr
+
+
+def test_the_reference_names_every_value():
+    def paths(values, prefix=""):
+        for key, value in values.items():
+            if isinstance(value, dict) and value and key not in ("resources", "labels"):
+                yield from paths(value, f"{prefix}{key}.")
+            else:
+                yield prefix + key
+
+    reference = (ROOT / "docs/kubernetes.md").read_text().partition("\n## Values\n")[2]
+    documented = set()
+    for cell in re.findall(r"^\| (`.*?`) \|", reference, re.MULTILINE):
+        first, *others = re.findall("`(.+?)`", cell)
+        section = first.rpartition(".")[0]
+        documented |= {first, *(section + n if n.startswith(".") else n for n in others)}
+    assert documented == set(paths(yaml.safe_load((CHART / "values.yaml").read_text())))

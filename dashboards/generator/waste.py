@@ -27,10 +27,10 @@ _FILTERS = ("instance", "namespace", "user")
 NODES = chosen("instance")
 _IDLE = chosen(*_FILTERS)(IDLE_HELD)
 _UNKNOWN = NODES(NODE_STATE, 'state="unknown"')
-_WATCHED = (
-    "present_over_time(" + NODES(NODE_STATE, 'state="free"') + "[$__range])"
-    f" unless on (instance) {NODES('gpumem_device_blind')} == 1"
-)
+_FREE = NODES(NODE_STATE, 'state="free"')
+# Read once and not for each point, which would be slow on a large fleet.
+_UNLESS_BLIND = f"unless on (instance) {NODES('gpumem_device_blind')} @ end() == 1"
+_WATCHED = f"present_over_time({_FREE}[$__range]) {_UNLESS_BLIND}"
 _MOST_LINES = 10
 _NONE: style.Words = {0: ("None", style.FINE), -1: ("None known", style.UNKNOWN)}
 
@@ -156,7 +156,7 @@ def build() -> Dashboard:
                     Lines(
                         first_of(
                             f"sum({by_user} unless {top})",
-                            constant(0, watched(NODES)),
+                            constant(0, f"{_FREE} {_UNLESS_BLIND}"),
                         ),
                         "Everyone else",
                         style.THE_REST,

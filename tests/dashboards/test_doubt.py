@@ -4,6 +4,7 @@ import pytest
 
 from tests.dashboards.fleets import GIB, TROUBLE_SEEN
 from tests.dashboards.grafana import DASHBOARDS, Cell, View
+from tests.dashboards.history import epoch
 
 LEAKS, RECLAIM = "Leaks, soonest out of memory first", "Holders to reclaim"
 
@@ -95,7 +96,11 @@ def test_a_node_out_of_sight_is_not_all_clear(view, node):
     for name in ("fleet", "gpu", "process"):
         assert all_clear(view("troubled", name, instance=node)) <= about_xids, name
     assert view("troubled", "gpu", instance=node)["Verdict"].text == "No data"
-    assert view("troubled", "waste", instance=node)["Idle-held now"].text == "No data"
+    waste = view("troubled", "waste", instance=node)
+    assert waste["Idle-held now"].text == "No data"
+    assert not any(
+        epoch(TROUBLE_SEEN) in line for line in waste["Idle-held memory by user"].values()
+    )
     assert view("troubled", "process", instance=node)["Processes holding memory"].text == "Unknown"
 
 

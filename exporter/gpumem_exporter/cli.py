@@ -6,6 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,11 @@ INCIDENTS = (
     "dead-owner",
     "job-leftover",
 )
+# Left to find the terminal's width, argparse imports shutil and three compression libraries.
+_STYLE: dict[str, Any] = {
+    "allow_abbrev": False,
+    "formatter_class": partial(argparse.HelpFormatter, width=80),
+}
 
 
 def _address(text: str) -> tuple[str, int]:
@@ -80,7 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Who holds this GPU's memory? With no command, serves Prometheus metrics at "
         "/metrics and a table at /. It only observes.",
         epilog="SIGUSR1 makes the server let go of the driver, for a GPU reset. SIGUSR2 resumes.",
-        allow_abbrev=False,
+        **_STYLE,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     _add_web_flags(parser, "")
@@ -96,9 +102,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", title="commands", metavar="[COMMAND]")
 
     def command(name: str, text: str, epilog: str | None = None) -> argparse.ArgumentParser:
-        return commands.add_parser(
-            name, help=text, description=text, epilog=epilog, allow_abbrev=False
-        )
+        return commands.add_parser(name, help=text, description=text, epilog=epilog, **_STYLE)
 
     demo = command("demo", "serve a simulated node with typical incidents; needs no GPU")
     _add_web_flags(demo, "127.0.0.1")

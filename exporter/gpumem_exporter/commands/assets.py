@@ -6,7 +6,7 @@ from pathlib import Path
 from gpumem_exporter.errors import UsageError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_PATTERNS = ("alerts/*.yaml", "alerts/**/*.tmpl", "alerts/alertmanager/*", "dashboards/*.json")
+_PATTERNS = ("alerts/*.rules.yaml", "alerts/alertmanager/*", "dashboards/*.json")
 
 
 def run(options: Namespace) -> int:

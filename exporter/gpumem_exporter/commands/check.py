@@ -30,9 +30,14 @@ def run(options: Namespace) -> int:
 
 def _look(node: Node, scope: Scope, timeout: float) -> Finding:
     answer: queue.SimpleQueue[Finding] = queue.SimpleQueue()
-    threading.Thread(
-        target=lambda: answer.put(find_leftovers(node.look_twice(), scope)), daemon=True
-    ).start()
+
+    def look() -> None:
+        try:
+            answer.put(find_leftovers(node.look_twice(), scope))
+        except Exception as error:  # the caller needs one line and a status, whatever happened
+            answer.put(cannot_tell(repr(error)))
+
+    threading.Thread(target=look, daemon=True).start()
     try:
         return answer.get(timeout=timeout)
     except queue.Empty:

@@ -18,8 +18,8 @@ def run(options: Namespace) -> int:
     config = load_config(options.config_file)
     with closing(Node(options, config)) as node:
         monitor = Monitor(node.tracker, config.processes.limit)
-        server = listen(options, "", monitor, node.pods.node_name or socket.gethostname())
         node.pods.start(_FIRST_PODS_SECONDS)
+        server = listen(options, "", monitor, node.pods.node_name or socket.gethostname())
         serve(
             server,
             monitor,

@@ -1,14 +1,13 @@
 """Lists and watches this node's pods in the background, so that no scrape waits on the API."""
 
-import http.client
 import json
 import os
-import random
-import ssl
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from http import HTTPStatus
+from io import BufferedIOBase
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
@@ -84,12 +83,14 @@ class PodWatcher:
         )
 
     def _run(self) -> None:
+        import random
+
         while not self._stopped.is_set():
             asked_to_wait = 0
             try:
                 self._follow(self._list())
             except _ApiError as error:
-                if error.code != http.HTTPStatus.GONE:  # an expired watch just needs a new list
+                if error.code != HTTPStatus.GONE:  # an expired watch just needs a new list
                     self._problem = str(error)
                 asked_to_wait = error.retry_seconds
             except Exception as error:  # whatever it is, this thread must live and say so
@@ -146,7 +147,10 @@ class PodWatcher:
         return str(manifest["metadata"]["resourceVersion"])
 
     @contextmanager
-    def _get(self, query: dict[str, object], timeout: float) -> Iterator[http.client.HTTPResponse]:
+    def _get(self, query: dict[str, object], timeout: float) -> Iterator[BufferedIOBase]:
+        import http.client  # with OpenSSL, 3 MiB that only a cluster's nodes should pay
+        import ssl
+
         server = urlsplit(self._server)
         connection: http.client.HTTPConnection
         if server.scheme == "https":
@@ -161,6 +165,6 @@ class PodWatcher:
         with closing(connection):
             connection.request("GET", target, headers={"Authorization": f"Bearer {token}"})
             with connection.getresponse() as response:
-                if response.status != http.HTTPStatus.OK:
+                if response.status != HTTPStatus.OK:
                     raise _ApiError(response.status, response.getheader("Retry-After", ""))
                 yield response

@@ -1,7 +1,6 @@
 """What we keep of a pod."""
 
 import re
-from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
 from gpumem_exporter.config import KubernetesConfig
@@ -73,6 +72,8 @@ def _workload(metadata: dict[str, Any]) -> str:
         revision = labels.get("pod-template-hash") or labels.get("rollouts-pod-template-hash")
         return name.removesuffix(f"-{revision}") if revision else name
     if owner["kind"] == "Job" and (run := _CRON_RUN.fullmatch(name)):
+        from datetime import datetime
+
         # A CronJob appends the scheduled time in minutes; a date such as 20250131 is far off that.
         created = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
         if abs(created / 60 - int(run[2])) < _WEEK_MINUTES:

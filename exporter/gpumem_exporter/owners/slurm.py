@@ -7,6 +7,7 @@ from gpumem_exporter.host.facts import Host
 from gpumem_exporter.host.table import Entry, Key, ProcessTable
 
 _TITLE = re.compile(r"slurmstepd: \[([0-9]+)(?:\+[0-9]+)?\.(\w+)")
+_DAEMONS = ("slurmd", "slurmstepd")
 _WHOLE_JOB_STEPS = ("batch", "extern")
 
 
@@ -28,14 +29,14 @@ class SlurmSteps:
 
     def refresh(self) -> None:
         entries = self._table.entries.values()
-        daemons = [e for e in entries if e.stat.command in ("slurmd", "slurmstepd")]
+        daemons = [e for e in entries if e.stat.command in _DAEMONS]
         # A step daemon's fork has its name until it becomes the task.
         stats = self._table.reread(daemon.pid for daemon in daemons)
         daemons = [
             daemon
             for daemon in daemons
             if self._table.get(daemon.key)
-            and daemon.stat.command.startswith("slurm")
+            and daemon.stat.command in _DAEMONS
             and daemon.stat.state != "Z"
         ]
         complete = self._learn(daemons) and all(daemon.pid in stats for daemon in daemons)

@@ -16,25 +16,30 @@ body { font: 15px/1.45 system-ui, sans-serif;
   max-width: 90rem; margin: 1.5rem auto; padding: 0 1rem }
 h1 { font-size: 1.4rem; margin: 0 } h2 { font-size: 1.05rem; margin: 1.6rem 0 .2rem }
 h2 small, footer, th { font-weight: 400; opacity: .75 } footer { margin-top: 2rem }
-.scroll { overflow-x: auto }
-table { border-collapse: collapse; table-layout: fixed; width: 100%; min-width: 68rem }
+table { border-collapse: collapse; table-layout: fixed; width: 100% }
 th, td { text-align: left; padding: .3rem .5rem; border-bottom: 1px solid var(--line);
   overflow-wrap: anywhere; vertical-align: top }
 th { font-size: .8rem } code { font-size: .85rem; user-select: all }
-meter { width: 4.5rem; margin-right: .5rem }
+meter { width: 4.5rem; margin-right: .5rem; filter: grayscale(1) }
 .notice { border-left: 4px solid var(--warn); background: #8882; padding: .5rem .8rem }
 .orphaned, .growing { color: var(--bad); font-weight: 600 }
 .stopped, .idle { color: var(--warn); font-weight: 600 } .active { color: var(--good) }
+@media (max-width: 68rem) {
+  table, tbody { display: block } th, td:empty { display: none }
+  tr { display: flex; flex-wrap: wrap; gap: 0 .8rem; padding: .4rem 0;
+    border-bottom: 1px solid var(--line) }
+  td { border: 0; padding: 0 } td:last-child { width: 100% }
+}
 """
 _COLUMNS = {
     "PID": 6,
-    "User": 8,
+    "User": 11,
     "Command": 10,
     "Memory": 14,
     "Age": 6,
-    "Verdict": 18,
-    "Belongs to": 18,
-    "To free it": 20,
+    "Verdict": 17,
+    "Belongs to": 17,
+    "To free it": 19,
 }
 _HEAD = "".join(f'<th style="width:{width}%">{name}</th>' for name, width in _COLUMNS.items())
 
@@ -63,7 +68,7 @@ def _section(gpu: Gpu) -> str:
     rows = "".join(_row(gpu, row) for row in gpu.rows)
     return (
         f"<section><h2>{_text(gpu.title)} <small>{_text(gpu.usage)}</small></h2>"
-        + (rows and f'<div class="scroll"><table><tr>{_HEAD}</tr>{rows}</table></div>')
+        + (rows and f"<table><tr>{_HEAD}</tr>{rows}</table>")
         + (gpu.note and f"<p>{_text(gpu.note)}</p>")
         + "</section>"
     )

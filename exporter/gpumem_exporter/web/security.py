@@ -46,15 +46,15 @@ class Security:
     def headers(self) -> dict[str, str]:
         return self._settings.headers
 
-    def admits(self, authorization: str) -> bool:
+    def admits(self, authorization: bytes) -> bool:
         if not (hashes := self._current().password_hashes):
             return True
-        scheme, _, encoded = authorization.partition(" ")
+        scheme, _, encoded = authorization.partition(b" ")
         try:
             user, _, password = base64.b64decode(encoded).partition(b":")
         except ValueError:
             return False
-        if scheme.lower() != "basic":
+        if scheme.lower() != b"basic":
             return False
         # An unknown user costs as much as a known one, so timing gives no names away.
         expected = hashes.get(user) or next(iter(hashes.values()))

@@ -1,23 +1,26 @@
-"""A small threaded HTTP server on which no client can keep another waiting."""
+"""A small threaded HTTP server on which no client can keep another waiting.
 
-import contextlib
+It parses with h11: http.server loads OpenSSL even for plain HTTP, and buffers 6 MiB of headers.
+"""
+
 import logging
 import socket
 import socketserver
 import threading
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpumem_exporter.text import printable
+import h11
+
+from gpumem_exporter.web.connections import Connections
 
 if TYPE_CHECKING:
     from gpumem_exporter.web.security import Security
 
 log = logging.getLogger(__name__)
 
-MAX_CONNECTIONS = 64
+MAX_REQUEST_BYTES = 32 * 1024
 _IDLE_SECONDS = 120  # longer than a scrape interval, so that Prometheus keeps its connection
 _SEND_SECONDS = 10
 
@@ -26,6 +29,7 @@ class Response(NamedTuple):
     body: str
     content_type: str = "text/plain; charset=utf-8"
     status: HTTPStatus = HTTPStatus.OK
+    headers: tuple[tuple[str, str], ...] = ()
 
 
 class Route(NamedTuple):
@@ -33,84 +37,65 @@ class Route(NamedTuple):
     needs_password: bool = True
 
 
-class _Handler(BaseHTTPRequestHandler):
+def refusal(status: HTTPStatus, *headers: tuple[str, str]) -> Response:
+    return Response(f"{status.phrase}.\n", status=status, headers=headers)
+
+
+class _Handler(socketserver.BaseRequestHandler):
     server: "Server"
-    protocol_version = "HTTP/1.1"
-    timeout = _IDLE_SECONDS
-    disable_nagle_algorithm = True
+    request: socket.socket
 
-    def do_GET(self) -> None:
-        self.server.connections.mark(self.connection, answering=True)
+    def handle(self) -> None:
+        self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        self._http = h11.Connection(h11.SERVER, MAX_REQUEST_BYTES)
         try:
-            response = self._respond()
-        except Exception:
-            log.exception("answering %s failed", printable(self.path))
-            response = Response("See the log.\n", status=HTTPStatus.INTERNAL_SERVER_ERROR)
-        finally:
-            self.server.connections.mark(self.connection, answering=False)
-        self.connection.settimeout(_SEND_SECONDS)
-        self._send(response)
-        self.connection.settimeout(_IDLE_SECONDS)
+            while isinstance(request := self._next_event(), h11.Request):
+                self._send(self._answer(request), with_body=request.method != b"HEAD")
+                # No route takes a body, so one ends the connection.
+                whole = isinstance(self._next_event(), h11.EndOfMessage)
+                if not whole or self._http.our_state is not h11.DONE:
+                    return
+                self._http.start_next_cycle()
+        except h11.RemoteProtocolError as error:
+            self._send(refusal(HTTPStatus(error.error_status_hint)), with_body=True)
 
-    do_HEAD = do_GET
+    def _next_event(self) -> object:
+        self.request.settimeout(_IDLE_SECONDS)
+        while (event := self._http.next_event()) is h11.NEED_DATA:
+            self._http.receive_data(self.request.recv(4096))
+        return event
 
-    def _respond(self) -> Response:
-        route, security = self.server.routes.get(self.path.partition("?")[0]), self.server.security
+    def _answer(self, request: h11.Request) -> Response:
+        route = self.server.routes.get(request.target.decode().partition("?")[0])
         if route is None:
-            return Response("Not found. Try /metrics.\n", status=HTTPStatus.NOT_FOUND)
-        authorization = self.headers.get("Authorization", "")
-        if security and route.needs_password and not security.admits(authorization):
-            return Response("Unauthorized.\n", status=HTTPStatus.UNAUTHORIZED)
-        return route.respond()
+            return refusal(HTTPStatus.NOT_FOUND)
+        if request.method not in (b"GET", b"HEAD"):
+            return refusal(HTTPStatus.METHOD_NOT_ALLOWED, ("Allow", "GET, HEAD"))
+        security, credentials = self.server.security, dict(request.headers).get(b"authorization")
+        if security and route.needs_password and not security.admits(credentials or b""):
+            return refusal(HTTPStatus.UNAUTHORIZED, ("WWW-Authenticate", 'Basic realm="gpumem"'))
+        self.server.connections.mark(self.request, answering=True)
+        try:
+            return route.respond()
+        except Exception:
+            log.exception("answering %r failed", request.target)
+            return refusal(HTTPStatus.INTERNAL_SERVER_ERROR)
+        finally:
+            self.server.connections.mark(self.request, answering=False)
 
-    def _send(self, response: Response) -> None:
-        body = response.body.encode()
+    def _send(self, response: Response, with_body: bool) -> None:
+        body, status = response.body.encode(), response.status
         headers = {
             "Content-Type": response.content_type,
             "Content-Length": str(len(body)),
             "X-Content-Type-Options": "nosniff",
+            **dict(response.headers),
             **(self.server.security.headers() if self.server.security else {}),
         }
-        if response.status == HTTPStatus.UNAUTHORIZED:
-            headers["WWW-Authenticate"] = 'Basic realm="gpumem-exporter"'
-        self.send_response_only(response.status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        log.debug("%s: %s", self.client_address[0], printable(format % args))
-
-
-class _Connections:
-    """At the limit, the one that has waited longest makes room: an idler can't shut others out."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._answering: dict[socket.socket, bool] = {}  # least recently heard from first
-
-    def admit(self, connection: socket.socket) -> bool:
-        with self._lock:
-            if len(self._answering) >= MAX_CONNECTIONS:
-                idle = next((each for each, busy in self._answering.items() if not busy), None)
-                if idle is None:
-                    return False
-                del self._answering[idle]
-                with contextlib.suppress(OSError):
-                    socket.socket.shutdown(idle, socket.SHUT_RDWR)  # beneath TLS, if any
-            self._answering[connection] = False
-            return True
-
-    def mark(self, connection: socket.socket, answering: bool) -> None:
-        with self._lock:
-            if self._answering.pop(connection, None) is not None:
-                self._answering[connection] = answering
-
-    def remove(self, connection: socket.socket) -> None:
-        with self._lock:
-            self._answering.pop(connection, None)
+        head = h11.Response(status_code=status, reason=status.phrase, headers=[*headers.items()])
+        events = [head, *[h11.Data(body)] * with_body, h11.EndOfMessage()]
+        self.request.settimeout(_SEND_SECONDS)
+        self.request.sendall(b"".join(self._http.send(event) or b"" for event in events))
 
 
 class Server(socketserver.ThreadingTCPServer):
@@ -121,7 +106,7 @@ class Server(socketserver.ThreadingTCPServer):
         self, host: str, port: int, routes: Mapping[str, Route], security: "Security | None"
     ) -> None:
         self.routes, self.security = routes, security
-        self.connections = _Connections()
+        self.connections = Connections()
         super().__init__((host, port), _Handler, bind_and_activate=False)
         self.socket.close()
         both = host in ("", "::") and socket.has_dualstack_ipv6()

@@ -5,8 +5,8 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from gpumem_exporter import __version__
 
+from gpumem_exporter import __version__
 from tests.support.exporter import run, serving
 from tests.support.standin import MIB, NOT_LOADED
 from tests.support.tools import eventually, free_port

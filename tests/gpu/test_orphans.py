@@ -18,7 +18,8 @@ class Samples(torch.utils.data.Dataset):
         time.sleep(600 * (index == 1))
         return torch.zeros(1)
 held = torch.ones(2000 << 20, dtype=torch.uint8, device='cuda')
-batches = iter(torch.utils.data.DataLoader(Samples(), num_workers=2, multiprocessing_context='fork'))
+loader = torch.utils.data.DataLoader(Samples(), num_workers=2, multiprocessing_context='fork')
+batches = iter(loader)
 next(batches)
 """
 

@@ -1,0 +1,108 @@
+"""Slow and odd hosts, met through the tracker itself."""
+
+import os
+import threading
+
+import pytest
+
+from gpumem_exporter.config import Config, OrphansConfig
+from gpumem_exporter.demo import scenario
+from gpumem_exporter.demo.actors import Actor, Place, step_daemon
+from gpumem_exporter.demo.sources import SimulatedDriver, SimulatedHost, SimulatedPods
+from gpumem_exporter.demo.stage import Stage
+from gpumem_exporter.host.accounts import Accounts
+from gpumem_exporter.host.cgroup import parse_cgroup
+from gpumem_exporter.host.limits import CgroupLimits
+from gpumem_exporter.tracking.tracker import Tracker
+from tests.support.tools import eventually
+
+SLUID_GROUP = "0::/system.slice/slurmstepd.scope/s5K1KKYAYG5D00/step_batch"
+
+
+@pytest.fixture
+def play(monkeypatch):
+    """Returns a function from a minute to the snapshot of a simulated node with these actors."""
+
+    def start(*actors, lookup=str, host_type=SimulatedHost):
+        monkeypatch.setitem(scenario.INCIDENTS, "test", lambda run: list(actors))
+        stage, minutes = Stage(["test"], 0, 1), []
+        driver = SimulatedDriver(stage, minutes.pop)
+        config = Config(orphans=OrphansConfig(0))
+        tracker = Tracker(driver, host_type(stage), Accounts(lookup), SimulatedPods(stage), config)
+        return lambda minute: minutes.append(minute) or tracker.snapshot()
+
+    return start
+
+
+def on_gpu(place, **options):
+    return Actor(501, "python", place, 0, gpus=(0,), gpu_mib=lambda age: 900, **options)
+
+
+def test_a_sluid_gets_its_number_from_the_sibling_step_daemon(play):
+    daemon = step_daemon(500, 4242, -1, 10)._replace(
+        place=Place(0, f"{SLUID_GROUP}/slurm"), title="slurmstepd: [4242.batch stepmgr]"
+    )
+    at = play(daemon, on_gpu(Place(7, f"{SLUID_GROUP}/user/task_0", (("SLURM_JOB_ID", "1"),))))
+    running, ended = at(1).processes[501], at(11).processes[501]
+    assert (running.owner.job_id, running.orphan_reason) == ("4242", None)
+    assert (ended.owner.job_id, ended.orphan_reason) == ("4242", "job_ended")
+
+
+def test_a_users_own_slurmstepd_keeps_no_job_alive(play):
+    fake = step_daemon(500, 42, -1)._replace(place=Place(7, "0::/"))
+    at = play(fake, on_gpu(Place(7, "0::/slurm/uid_7/job_42/step_0")))
+    assert at(1).processes[501].orphan_reason == "job_ended"
+
+
+def test_a_requeued_job_does_not_adopt_its_earlier_runs_leftover(play):
+    at = play(step_daemon(500, 42, 5), on_gpu(Place(7, "0::/slurm/uid_7/job_42/step_0")))
+    assert at(6).processes[501].orphan_reason == "job_ended"
+
+
+def test_a_slow_directory_fills_the_name_in_later(play):
+    answer = threading.Event()
+    at = play(on_gpu(Place(7, "0::/")), lookup=lambda uid: answer.wait(60) and f"name-{uid}")
+    waiting = at(1)
+    assert waiting.processes[501].owner.user == "7"
+    assert [source.name for source in waiting.sources if source.problem] == ["users"]
+    answer.set()
+    eventually(lambda: at(2).processes[501].owner.user == "name-7")
+
+
+def test_open_files_are_searched_only_when_something_is_unexplained(play):
+    searches = []
+
+    class Host(SimulatedHost):
+        def gpu_files(self, pids):
+            searches.append(list(pids))
+            return {}
+
+    at = play(on_gpu(Place(7, "0::/"), end=5, charged_until=9), host_type=Host)
+    for minute in range(6):
+        at(minute)
+    assert searches == []
+    assert at(6).processes[501].orphan_reason == "owner_dead"
+    assert len(searches) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "top", "limit", "usage", "page_cache"),
+    [
+        ("0::/job/step", ".", "memory.max", "memory.current", "inactive_file"),
+        (
+            "4:memory:/job/step",
+            "memory",
+            "memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+            "total_inactive_file",
+        ),
+    ],
+)
+def test_the_limit_with_least_room_binds(line, top, limit, usage, page_cache, tmp_path):
+    for group, its_limit, used in (("job", 1000, 950), ("job/step", 600, 200)):
+        os.makedirs(folder := tmp_path / top / group)
+        (folder / limit).write_text(f"{its_limit}\n")
+        (folder / usage).write_text(f"{used}\n")
+        (folder / "memory.stat").write_text(f"anon 5\n{page_cache} 30\n")
+    place, outside = parse_cgroup(line), parse_cgroup(line.replace("/job", "/../job"))
+    assert CgroupLimits(tmp_path).read([place, outside]) == {place: (1000, 80)}

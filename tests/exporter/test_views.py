@@ -1,0 +1,177 @@
+import json
+import re
+import shlex
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpumem_exporter.cli import INCIDENTS
+from gpumem_exporter.demo import scenario
+from gpumem_exporter.demo.simulation import Simulation
+from gpumem_exporter.driver.readings import Card, Failure, Memory
+from gpumem_exporter.model import Device, Holding, Owner, Process, ProcessInfo, Snapshot
+from gpumem_exporter.text import MAX_LABEL_LENGTH, label_value
+from gpumem_exporter.views import metrics, page, report, table
+from gpumem_exporter.views.advice import free_command
+from gpumem_exporter.views.leftovers import Outcome, Scope, find_leftovers
+from gpumem_exporter.views.verdicts import judge
+from tests.support.exporter import Scrape, serving
+from tests.support.tools import ROOT, tool
+
+CARD = Card(0, "GPU-0")
+TRICKS = ['"', "\\", "\n", "\x1b[2J", "\u202e", "\ud800", "<script>", "&lt;", "} 1", "$(id)", "'"]
+hostile = st.lists(st.sampled_from(TRICKS) | st.text(max_size=90), min_size=1).map("".join)
+
+
+def holding_alone(process, *holdings):
+    holdings = holdings or [Holding(7, 2**30)]
+    memory = Memory(2**34, 2**30, 2**33)
+    devices = [
+        Device(Card(n, f"GPU-{n}"), memory=memory, holdings=(each,))
+        for n, each in enumerate(holdings)
+    ]
+    return Snapshot(False, None, "1", tuple(devices), {7: process})
+
+
+def named(text):
+    owner = Owner(7, *[text] * 8, extra=(("team", text),))
+    return holding_alone(Process(owner, ProcessInfo(uid=1, systemd_unit=text)))
+
+
+@pytest.fixture(scope="module")
+def simulation():
+    simulation = Simulation(INCIDENTS, began=1e9)
+    simulation.warm_up()
+    return [simulation.snapshot_at(minute) for minute in range(170)]
+
+
+@given(hostile.filter(bool))
+def test_labels_come_back_as_the_text_that_they_were(text):
+    owner = Scrape(metrics.render(named(text)).encode().decode()).owner(7)
+    assert owner.keys() == {"gpu", "gpu_uuid", "team", *Owner._fields[:-1]}
+    assert owner["job_name"] == owner["team"] == label_value(text)
+    assert len(owner["team"]) <= MAX_LABEL_LENGTH
+    assert owner["team"] == text[:MAX_LABEL_LENGTH] or not text.isprintable()
+
+
+@given(hostile.filter(bool), st.sampled_from([None, 80]))
+def test_text_cannot_steer_a_terminal_or_add_a_line(text, width):
+    lines = table.render(named(text), width).split("\n")
+    assert all(line.isprintable() for line in lines)
+    assert len(lines) == len(table.render(named("x" * len(text)), width).split("\n"))
+
+
+@given(hostile.filter(bool))
+def test_text_adds_no_markup_to_the_page(text):
+    def tags(markup):
+        parser, found = HTMLParser(), []
+        parser.handle_starttag = lambda *tag: found.append(tag)
+        parser.feed(markup.encode().decode())
+        return found
+
+    assert tags(page.render(named(text), text)) == tags(page.render(named("x"), "x"))
+
+
+@given(hostile)
+def test_text_adds_no_word_to_a_command(text):
+    unit = f"{text}.service"
+    process = Process(Owner(7), ProcessInfo(uid=1, systemd_unit=unit), parent_pid=1)
+    assert shlex.split(free_command(process, CARD)) == ["systemctl", "stop", unit]
+
+
+@pytest.mark.parametrize(
+    ("info", "command"),
+    [
+        (ProcessInfo(1, container_id="ab" * 32, runtime="docker"), "docker stop abababababab"),
+        (ProcessInfo(1, container_id="ab" * 32, runtime="podman"), "kill 7"),
+        (ProcessInfo(1, systemd_unit="cron.service"), "kill 7"),
+        (ProcessInfo(1, scheduler="lsf", job_verified=True), "bkill '3[1]'"),
+        (ProcessInfo(), ""),
+    ],
+)
+def test_advice_is_no_broader_than_the_evidence(info, command):
+    assert free_command(Process(Owner(7, job_id="3[1]"), info, parent_pid=900), CARD) == command
+
+
+@pytest.mark.parametrize(
+    ("elsewhere", "verdict"),
+    [
+        (Holding(7, 1, 9, 0, True), "active"),
+        (Holding(7, 1), "unknown"),
+        (Holding(7, 1, 0, 4000), "idle"),
+    ],
+)
+def test_a_side_context_is_idle_only_if_its_process_is(elsewhere, verdict):
+    snapshot = holding_alone(Process(Owner(7)), Holding(7, 2**29, 0, 9000), elsewhere)
+    assert judge(snapshot)[0].rows[0].verdict == verdict
+
+
+def test_the_demo_explains_its_incidents(simulation):
+    def verdicts(minute):
+        return [{row.verdict for row in gpu.rows} for gpu in judge(simulation[minute])]
+
+    assert list(scenario.INCIDENTS) == list(INCIDENTS)
+    now = verdicts(0)
+    assert [now[gpu] for gpu in (0, 3, 4, 5)] == [
+        {"growing"},
+        {"stopped"},
+        {"levelled_off"},
+        {"growing"},
+    ]
+    assert (now[6], now[7]) == ({"active", "orphaned"}, {"active"})
+    assert verdicts(169)[5] == {"idle"}
+    assert [(xid.gpu, xid.xid) for xid in simulation[-1].xids] == [(2, 31)]
+    assert all(verdicts(minute)[4] != {"growing"} for minute in range(170))
+    assert find_leftovers(simulation[0], Scope(["3"])).outcome == Outcome.LEFTOVERS
+    assert find_leftovers(simulation[0], Scope(["0", "1", "7"])).outcome == Outcome.CLEAN
+
+
+def test_time_left_counts_every_leaking_worker(simulation):
+    first_run = {row.pid for row in judge(simulation[0])[0].rows}
+    end = next(
+        n for n, each in enumerate(simulation) if judge(each)[0].rows[0].pid not in first_run
+    )
+    assert judge(simulation[0])[0].rows[0].seconds_left == pytest.approx(end * 60, rel=0.1)
+
+
+def test_the_demo_is_marked_in_every_view_and_passes_promtool(tmp_path):
+    with serving(tmp_path, "demo") as demo:
+        scrape = demo.scrape()
+        assert scrape.value("simulated") == 1
+        assert "SIMULATED" in demo.get("/")
+        assert json.loads(demo.get("/api/v1/node"))["simulated"] is True
+    subprocess.run([tool("promtool"), "check", "metrics"], input=scrape.text, text=True, check=True)
+
+
+def test_the_report_survives_the_round_trip(simulation):
+    text = report.render(simulation[0])
+    assert json.loads(report.render(report.parse(text.encode()))) == json.loads(text)
+    for bad in ("[]", "<html>", text.replace('"holder_pids": []', '"holder_pids": ["; reboot"]')):
+        with pytest.raises(ValueError, match="not a gpumem-exporter"):
+            report.parse(bad.encode())
+
+
+def test_the_metrics_reference_is_true(simulation):
+    text = (ROOT / "docs/metrics.md").read_text()
+    cells = dict(re.findall(r"^\| `?(\w+)`? \|([^|]*)\|", text, re.MULTILINE))
+    documented = {
+        name: set(re.findall(r"\w+", re.sub(r"\b(device|owner)\b", lambda m: cells[m[1]], labels)))
+        for name, labels in cells.items()
+        if name.startswith("gpumem_")
+    }
+    assert documented.keys() == {f"gpumem_{name}" for name in metrics.HELP}
+
+    everything = Process(
+        Owner(7, *"abcdefgh"), ProcessInfo(1, *"abcdefg"), 1, 1, 1, True, "zombie", (8,), 1, 1, 1
+    )
+    full = holding_alone(everything, Holding(7, 1, 1))
+    instance = full.devices[0]._replace(card=CARD._replace(parent_uuid="GPU-1"))
+    full = full._replace(devices=(instance,), failure=Failure("timeout", ""))
+    served = {}
+    for snapshot in (full, simulation[-1]):
+        for sample in Scrape(metrics.render(snapshot)).samples:
+            served.setdefault(sample.name, set()).update(sample.labels)
+    assert served == documented

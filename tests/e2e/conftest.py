@@ -1,1 +1,36 @@
+"""Each suite here runs inside a sandbox: see tests/e2e/run."""
+
+import os
+import shutil
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.support import standin
+from tests.support.exporter import serving
 from tests.support.fixtures import driver, library, puppet, serve  # noqa: F401
+
+
+@pytest.fixture
+def _in_a_sandbox():
+    assert os.environ.get("SANDBOX"), "these tests need their sandbox: see tests/e2e/run"
+
+
+@pytest.fixture
+def unprivileged():
+    """A stand-in driver, and a way to serve it as an ordinary user, who can't read our home."""
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).chmod(0o755)
+        for package in ("gpumem_exporter", "h11", "yaml"):
+            shutil.copytree(Path(find_spec(package).origin).parent, folder / package)
+        shutil.copy(find_spec("pynvml").origin, folder)
+        its_driver = standin.Driver(folder / "driver", standin.build(folder))
+        options = {
+            "env": its_driver.environment | {"PYTHONPATH": name},
+            "prefix": ["setpriv", "--reuid=60001", "--regid=60001", "--clear-groups"],
+            "command": ["/usr/bin/python3", "-Pm", "gpumem_exporter"],
+            "config": "orphans: {grace_seconds: 0}",
+        }
+        yield its_driver, lambda: serving(folder, **options)

@@ -28,6 +28,7 @@ kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-address=$API_IP --adv
   --authorization-mode=Node,RBAC --allow-privileged --service-cluster-ip-range=198.51.100.0/24 \
   --service-account-issuer=https://kubernetes.default.svc --service-account-key-file="$S/sa.key" \
   --service-account-signing-key-file="$S/sa.key" --kubelet-preferred-address-types=InternalIP >"$S/log/apiserver" 2>&1 &
+echo $! >"$S/apiserver.pid"
 wait_for 120 kubectl get --raw /readyz; wait_for 60 kubectl get ns default
 
 kube-controller-manager --kubeconfig="$KUBECONFIG" --leader-elect=false --secure-port=0 \
@@ -67,6 +68,7 @@ for i in pause busybox; do
   b commit -q "$c" "docker-archive:$S/$i.tar:localhost/$i:local" >/dev/null
   ctr -n k8s.io images import "$S/$i.tar" >/dev/null
 done
+mkdir "$S/static-pods"
 cat >"$S/kubelet.yaml" <<E
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
@@ -79,12 +81,14 @@ oomScoreAdj: 0
 failSwapOn: false
 resolvConf: ""
 volumePluginDir: $S/flex
+staticPodPath: $S/static-pods
 imageGCHighThresholdPercent: 100
 evictionHard: {memory.available: 10Mi}
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}   # reachable in this network namespace only
 authorization: {mode: AlwaysAllow}
 E
 kubelet --config="$S/kubelet.yaml" --kubeconfig="$S/kubelet.conf" --node-ip=$NODE_IP >"$S/log/kubelet" 2>&1 &
+echo $! >"$S/kubelet.pid"
 wait_for 120 kubectl wait --for=condition=Ready node/node1 --timeout=1s
 wait_for 120 kubectl get sa default
 

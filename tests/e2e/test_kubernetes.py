@@ -1,0 +1,168 @@
+"""Real pods on a real kubelet, with the exporter beside them on the node."""
+
+import json
+import os
+import subprocess
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.standin import MIB
+from tests.support.tools import eventually
+
+pytestmark = pytest.mark.usefixtures("_in_a_sandbox")
+
+
+def kubectl(*arguments, manifest=None):
+    command = ["kubectl", *arguments]
+    text = manifest and json.dumps(manifest)
+    return subprocess.run(command, input=text, text=True, check=True, capture_output=True).stdout
+
+
+def template(marker, **metadata):
+    container = {
+        "name": "trainer",
+        "image": "localhost/busybox:local",
+        "imagePullPolicy": "Never",
+        "command": ["sh", "-c", "sleep 600; true", marker],
+        "resources": {"limits": {"memory": "64Mi"}},
+    }
+    spec = {"hostNetwork": True, "terminationGracePeriodSeconds": 0, "containers": [container]}
+    return {"metadata": metadata, "spec": spec}
+
+
+def daemon(name):
+    return psutil.Process(int(Path(os.environ["SANDBOX"], f"{name}.pid").read_text()))
+
+
+def process_of(marker):
+    def find():
+        return [
+            p.pid for p in psutil.process_iter(["cmdline"]) if marker in (p.info["cmdline"] or [])
+        ]
+
+    return eventually(find, timeout=120, interval=0.3)[0]
+
+
+@contextmanager
+def suspended(name):
+    daemon(name).suspend()
+    try:
+        yield
+    finally:
+        daemon(name).resume()
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.name = f"t{uuid.uuid4().hex[:8]}"  # of the namespace, the account and its role
+        kubectl("create", "namespace", self.name)
+        kubectl("-n", self.name, "create", "serviceaccount", "exporter")
+        eventually(lambda: "default" in kubectl("-n", self.name, "get", "serviceaccounts"))
+        (folder / "token").write_text(kubectl("-n", self.name, "create", "token", "exporter"))
+
+    def allow_listing_pods(self):
+        kubectl("create", "clusterrole", self.name, "--verb=list,watch", "--resource=pods")
+        account = f"--serviceaccount={self.name}:exporter"
+        kubectl("create", "clusterrolebinding", self.name, f"--clusterrole={self.name}", account)
+
+    def start(self, manifest):
+        kubectl("-n", self.name, "create", "-f-", manifest=manifest)
+        return process_of(self.name)
+
+    def start_pod(self):
+        return self.start({"apiVersion": "v1", "kind": "Pod", **template(self.name, name="solo")})
+
+    def config(self, **more):
+        cluster = json.loads(Path(os.environ["KUBECONFIG"]).read_text())["clusters"][0]["cluster"]
+        access = {"api_server": cluster["server"], "ca_file": cluster["certificate-authority"]}
+        keys = access | {"token_file": "token", "node_name": "node1"} | more
+        return json.dumps({"kubernetes": keys, "orphans": {"grace_seconds": 0}})
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    return Cluster(tmp_path)
+
+
+def test_a_deployments_process_gets_its_labels(cluster, driver, serve):
+    cluster.allow_listing_pods()
+    allowed = {"pod_labels": {"team": "team"}, "pod_annotations": {"hub/user": "user", "n": "note"}}
+    exporter = serve(config=cluster.config(**allowed))
+    labels = {"team": "vision", "secret": "not-allowed"}
+    pod = template(cluster.name, labels=labels, annotations={"hub/user": "student-7", "n": '"\n<'})
+    spec = {"selector": {"matchLabels": labels}, "template": pod}
+    kind = {"apiVersion": "apps/v1", "kind": "Deployment"}
+    driver.charge(pid := cluster.start({**kind, "metadata": {"name": "infer"}, "spec": spec}), 100)
+
+    scrape = exporter.until(lambda scrape: "container" in scrape.owner(pid), timeout=60)
+    [truth] = json.loads(kubectl("-n", cluster.name, "get", "pods", "-ojson"))["items"]
+    assert scrape.owner(pid) == {
+        "gpu": "0",
+        "gpu_uuid": "GPU-standin-0",
+        "pid": str(pid),
+        "command": "sh",
+        "user": "student-7",
+        "namespace": cluster.name,
+        "pod": truth["metadata"]["name"],
+        "container": "trainer",
+        "workload": "infer",
+        "team": "vision",
+        "note": '"\ufffd<',
+    }
+    info = scrape.labels("process_info")
+    assert info["pod_uid"] == truth["metadata"]["uid"]
+    assert truth["status"]["containerStatuses"][0]["containerID"].endswith(info["container_id"])
+    assert scrape.value("process_host_memory_limit_bytes") == 64 * MIB
+    assert not scrape.find("process_orphaned")
+
+
+def test_forbidden_is_said_once_and_names_are_filled_in_later(cluster, driver, serve):
+    driver.charge(pid := cluster.start_pod(), 100)
+    exporter = serve(config=cluster.config())
+    eventually(lambda: exporter.scrape() and "HTTP 403" in exporter.log())
+    scrape = exporter.scrape()
+    assert scrape.value("source_success", source="kubernetes") == 0
+    assert ("pod" in scrape.owner(pid), scrape.orphan_reason(pid)) == (False, None)
+    cluster.allow_listing_pods()
+    exporter.until(lambda scrape: scrape.owner(pid).get("pod") == "solo", timeout=60)
+    assert exporter.log().count("needs `list` and `watch` on pods") == 1
+
+
+def test_a_process_that_outlives_its_pod_keeps_its_labels(cluster, driver, serve):
+    cluster.allow_listing_pods()
+    driver.charge(pid := cluster.start_pod(), 100)
+    exporter = serve(config=cluster.config())
+    before = exporter.until(lambda scrape: "container" in scrape.owner(pid), timeout=60)
+    with suspended("kubelet"):
+        kubectl("-n", cluster.name, "delete", "pod", "solo", "--force")
+        after = exporter.until(lambda scrape: scrape.orphan_reason(pid))
+    assert (after.orphan_reason(pid), after.owner(pid)) == ("pod_deleted", before.owner(pid))
+
+
+def test_a_static_pod_is_named_through_its_mirror(cluster, driver, serve):
+    cluster.allow_listing_pods()
+    pod = {"apiVersion": "v1", "kind": "Pod", **template(cluster.name, name="fixed")}
+    Path(os.environ["SANDBOX"], "static-pods/fixed.json").write_text(json.dumps(pod))
+    driver.charge(pid := process_of(cluster.name), 100)
+    scrape = serve(config=cluster.config()).until(lambda s: "pod" in s.owner(pid), timeout=90)
+    assert (scrape.owner(pid)["pod"], scrape.owner(pid)["workload"]) == ("fixed-node1", "fixed")
+    assert not scrape.find("process_orphaned")
+
+
+def test_an_api_server_that_dies_costs_no_label_and_makes_no_orphan(cluster, driver, serve):
+    """Last in this file: the cluster is gone after it."""
+    cluster.allow_listing_pods()
+    driver.charge(pid := cluster.start_pod(), 100)
+    config = cluster.config()
+    exporter = serve(config=config)
+    before = exporter.until(lambda scrape: "container" in scrape.owner(pid), timeout=60)
+    daemon("apiserver").kill()
+    after = exporter.until(lambda scrape: scrape.value("source_success", source="kubernetes") == 0)
+    assert after.owner(pid) == before.owner(pid)
+    restarted = serve(config=config).scrape()
+    assert restarted.owner(pid)
+    assert not after.find("process_orphaned") + restarted.find("process_orphaned")

@@ -146,6 +146,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
+    # Names come from users, and the terminal's encoding may lack their letters.
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     serves = options.command in (None, "demo")
     logging.basicConfig(
         level=options.log_level.upper() if serves else "ERROR",

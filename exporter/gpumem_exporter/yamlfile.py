@@ -4,6 +4,7 @@ Values are taken from the parse tree, so `node_name: 007` and `team: no` stay th
 """
 
 import difflib
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import NoReturn
@@ -15,6 +16,7 @@ from gpumem_exporter.text import printable
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
+_FALSE_SPACE = re.compile(rb" *\t\s*[^\s#]|(?: *-?|[^#:]*:)\xc2\xa0")
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -109,6 +111,7 @@ def load(file: Path) -> Value:
             content = stream.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise UsageError(f"{file}: larger than the limit of {MAX_BYTES // 1024} KiB")
+        _check_spacing(file, content)
         _check_depth(file, content)
         documents = [Value(file, "", node) for node in yaml.compose_all(content, yaml.SafeLoader)]
     except OSError as error:
@@ -123,6 +126,13 @@ def load(file: Path) -> Value:
     if others:
         others[0].fail("a second YAML document starts here; remove the '---'")
     return first
+
+
+def _check_spacing(file: Path, content: bytes) -> None:
+    """Both look like spaces in an editor, and YAML's own complaint points elsewhere."""
+    for number, line in enumerate(content.splitlines(), 1):
+        if _FALSE_SPACE.match(line):
+            raise UsageError(f"{file}, line {number}: a tab or no-break space; use plain spaces")
 
 
 def _check_depth(file: Path, content: bytes) -> None:

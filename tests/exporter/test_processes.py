@@ -122,6 +122,7 @@ def test_odd_names_stay_text(name, label, driver, serve, puppet):
     assert scrape.labels("process_info")["uid"] == str(os.getuid())
     subprocess.run([tool("promtool"), "check", "metrics"], input=scrape.text, text=True, check=True)
     assert label in run("who", "--url", exporter.url, env=driver.environment).stdout
+    assert run("who", env=driver.environment | {"PYTHONIOENCODING": "ascii"}).returncode == 0
 
 
 def test_labels_outlast_a_rename_and_a_spell_off_the_gpu(driver, serve, puppet):

@@ -36,6 +36,8 @@ class Security:
         self._secret = os.urandom(32)
         self._accepted: dict[bytes, bytes] = {}  # by user: a keyed digest, never the password
         self.uses_tls = self._settings.tls is not None
+        if not (self.uses_tls or self._settings.password_hashes):
+            log.warning("%s sets neither TLS nor a password; anyone may scrape", file)
 
     def wrap(self, connection: socket.socket) -> socket.socket:
         if not (tls := self._current().tls):

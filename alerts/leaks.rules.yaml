@@ -18,9 +18,10 @@ groups:
       - record: holder:gpumem_floor_bytes:min5m
         labels: {kind: gpu}
         expr: min_over_time(gpumem_process_memory_used_bytes{pid!="other"}[5m])
+      # Host RAM never stands quite still, so it is rounded to 16 MiB.
       - record: holder:gpumem_floor_bytes:min5m
         labels: {kind: host}
-        expr: min_over_time(gpumem_process_host_memory_bytes{pid!="other"}[5m])
+        expr: round(min_over_time(gpumem_process_host_memory_bytes{pid!="other"}[5m]), 16 * 1024^2)
       - record: holder:gpumem_floor_bytes:min5m
         labels: {kind: workers}
         expr: min_over_time(workers:gpumem_memory_bytes:sum[5m])
@@ -44,13 +45,17 @@ groups:
       - record: holder:gpumem_floor_bytes:mark
         expr: |
           holder:gpumem_floor_bytes:rising
-          and present_over_time(holder:gpumem_floor_bytes:min5m[2h] offset 15m)
+          and present_over_time(holder:gpumem_floor_bytes:min5m[1h] offset 15m)
       - record: holder:gpumem_floor_bytes:startup_mark
         expr: holder:gpumem_floor_bytes:rising unless holder:gpumem_floor_bytes:mark
+      # Every process grows as it starts. Only the three shortest windows below need those steps.
+      - record: holder:gpumem_step_bytes:after_startup
+        expr: holder:gpumem_step_bytes:delta and holder:gpumem_floor_bytes:mark
+      - record: holder:gpumem_floor_bytes:new_high
+        expr: holder:gpumem_floor_bytes:mark and holder:gpumem_step_bytes:after_startup
 
-      # 3. Gains: the steps in three windows in a row, at seven window lengths. A holder that stood
-      # still in any of the three has no "first" third. The ranges stop 30 s short so that
-      # Prometheus 2 and 3 count the same samples.
+      # 3. Gains: the steps added up, in windows of seven lengths. The ranges stop 30 s short so
+      # that Prometheus 2 and 3 count the same samples.
 
       - record: window:gpumem_length_seconds:value
         expr: |
@@ -62,58 +67,62 @@ groups:
           or label_replace(vector(4 * 3600), "window", "4h", "", "")
           or label_replace(vector(12 * 3600), "window", "12h", "", "")
       - record: holder:gpumem_gain_bytes:sum
-        labels: {window: 10m, third: last}
-        expr: sum_over_time(holder:gpumem_step_bytes:delta[9m30s]) > 4 * 1024^2
+        labels: {window: 10m}
+        expr: sum_over_time(holder:gpumem_step_bytes:delta[9m30s]) > 8 * 1024^2
       - record: holder:gpumem_gain_bytes:sum
-        labels: {window: 15m, third: last}
-        expr: sum_over_time(holder:gpumem_step_bytes:delta[14m30s]) > 4 * 1024^2
+        labels: {window: 15m}
+        expr: sum_over_time(holder:gpumem_step_bytes:delta[14m30s]) > 8 * 1024^2
       - record: holder:gpumem_gain_bytes:sum
-        labels: {window: 30m, third: last}
-        expr: sum_over_time(holder:gpumem_step_bytes:delta[29m30s]) > 4 * 1024^2
+        labels: {window: 30m}
+        expr: sum_over_time(holder:gpumem_step_bytes:delta[29m30s]) > 8 * 1024^2
       - record: holder:gpumem_gain_bytes:sum
-        labels: {window: 1h, third: last}
-        expr: sum_over_time(holder:gpumem_step_bytes:delta[59m30s]) > 4 * 1024^2
+        labels: {window: 1h}
+        expr: sum_over_time(holder:gpumem_step_bytes:after_startup[59m30s]) > 8 * 1024^2
       - record: holder:gpumem_gain_bytes:sum
-        labels: {window: 2h, third: last}
-        expr: sum_over_time(holder:gpumem_step_bytes:delta[119m30s]) > 4 * 1024^2
+        labels: {window: 2h}
+        expr: sum_over_time(holder:gpumem_step_bytes:after_startup[119m30s]) > 8 * 1024^2
       - record: holder:gpumem_gain_bytes:sum
-        labels: {window: 4h, third: last}
-        expr: sum_over_time(holder:gpumem_step_bytes:delta[239m30s]) > 4 * 1024^2
+        labels: {window: 4h}
+        expr: sum_over_time(holder:gpumem_step_bytes:after_startup[239m30s]) > 8 * 1024^2
       - record: holder:gpumem_gain_bytes:sum
-        labels: {window: 12h, third: last}
-        expr: sum_over_time(holder:gpumem_step_bytes:delta[719m30s]) > 4 * 1024^2
-      - record: holder:gpumem_gain_bytes:sum
+        labels: {window: 12h}
+        expr: sum_over_time(holder:gpumem_step_bytes:after_startup[719m30s]) > 8 * 1024^2
+      # Three windows in a row. A holder that stood still in any of them has no "first" or "last".
+      - record: holder:gpumem_gain_bytes:thirds
         labels: {third: middle}
         expr: |
           (
-            holder:gpumem_gain_bytes:sum{third="last", window="10m"} offset 10m
-            or holder:gpumem_gain_bytes:sum{third="last", window="15m"} offset 15m
-            or holder:gpumem_gain_bytes:sum{third="last", window="30m"} offset 30m
-            or holder:gpumem_gain_bytes:sum{third="last", window="1h"} offset 1h
-            or holder:gpumem_gain_bytes:sum{third="last", window="2h"} offset 2h
-            or holder:gpumem_gain_bytes:sum{third="last", window="4h"} offset 4h
-            or holder:gpumem_gain_bytes:sum{third="last", window="12h"} offset 12h
+            holder:gpumem_gain_bytes:sum{window="10m"} offset 10m
+            or holder:gpumem_gain_bytes:sum{window="15m"} offset 15m
+            or holder:gpumem_gain_bytes:sum{window="30m"} offset 30m
+            or holder:gpumem_gain_bytes:sum{window="1h"} offset 1h
+            or holder:gpumem_gain_bytes:sum{window="2h"} offset 2h
+            or holder:gpumem_gain_bytes:sum{window="4h"} offset 4h
+            or holder:gpumem_gain_bytes:sum{window="12h"} offset 12h
           )
-          and holder:gpumem_gain_bytes:sum{third="last"}
-      - record: holder:gpumem_gain_bytes:sum
+          and holder:gpumem_gain_bytes:sum
+      - record: holder:gpumem_gain_bytes:thirds
         labels: {third: first}
         expr: |
           (
-            holder:gpumem_gain_bytes:sum{third="last", window="10m"} offset 20m
-            or holder:gpumem_gain_bytes:sum{third="last", window="15m"} offset 30m
-            or holder:gpumem_gain_bytes:sum{third="last", window="30m"} offset 1h
-            or holder:gpumem_gain_bytes:sum{third="last", window="1h"} offset 2h
-            or holder:gpumem_gain_bytes:sum{third="last", window="2h"} offset 4h
-            or holder:gpumem_gain_bytes:sum{third="last", window="4h"} offset 8h
-            or holder:gpumem_gain_bytes:sum{third="last", window="12h"} offset 24h
+            holder:gpumem_gain_bytes:sum{window="10m"} offset 20m
+            or holder:gpumem_gain_bytes:sum{window="15m"} offset 30m
+            or holder:gpumem_gain_bytes:sum{window="30m"} offset 1h
+            or holder:gpumem_gain_bytes:sum{window="1h"} offset 2h
+            or holder:gpumem_gain_bytes:sum{window="2h"} offset 4h
+            or holder:gpumem_gain_bytes:sum{window="4h"} offset 8h
+            or holder:gpumem_gain_bytes:sum{window="12h"} offset 24h
           )
-          and ignoring (third) holder:gpumem_gain_bytes:sum{third="middle"}
+          and ignoring (third) holder:gpumem_gain_bytes:thirds{third="middle"}
+      - record: holder:gpumem_gain_bytes:thirds
+        labels: {third: last}
+        expr: holder:gpumem_gain_bytes:sum and ignoring (third) holder:gpumem_gain_bytes:thirds{third="first"}
       # The median of the three, so that one jump does not inflate it.
       - record: holder:gpumem_gain_bytes_per_second:median
         expr: |
           (
-            quantile without (third) (0.5, holder:gpumem_gain_bytes:sum)
-            and ignoring (third) holder:gpumem_gain_bytes:sum{third="first"}
+            quantile without (third) (0.5, holder:gpumem_gain_bytes:thirds)
+            and ignoring (third) holder:gpumem_gain_bytes:thirds{third="first"}
           )
           / on (window) group_left max by (window) (window:gpumem_length_seconds:value)
 
@@ -124,35 +133,38 @@ groups:
       - record: holder:gpumem_expected_growth_bytes:bound
         labels: {doubt: few_steps}
         expr: |
-          sum without (third) (holder:gpumem_gain_bytes:sum)
+          sum without (third) (holder:gpumem_gain_bytes:thirds)
           - holder:gpumem_gain_bytes_per_second:median * (15 * 60)
           - 3 * (
-            label_replace(max_over_time(holder:gpumem_step_bytes:delta[29m30s]), "window", "10m", "", "")
-            or label_replace(max_over_time(holder:gpumem_step_bytes:delta[44m30s]), "window", "15m", "", "")
-            or label_replace(max_over_time(holder:gpumem_step_bytes:delta[89m30s]), "window", "30m", "", "")
-            or label_replace(max_over_time(holder:gpumem_step_bytes:delta[179m30s]), "window", "1h", "", "")
-            or label_replace(max_over_time(holder:gpumem_step_bytes:delta[359m30s]), "window", "2h", "", "")
-            or label_replace(max_over_time(holder:gpumem_step_bytes:delta[719m30s]), "window", "4h", "", "")
-            or label_replace(max_over_time(holder:gpumem_step_bytes:delta[2159m30s]), "window", "12h", "", "")
+            label_replace(max_over_time(holder:gpumem_step_bytes:delta[30m]), "window", "10m", "", "")
+            or label_replace(max_over_time(holder:gpumem_step_bytes:delta[45m]), "window", "15m", "", "")
+            or label_replace(max_over_time(holder:gpumem_step_bytes:delta[90m]), "window", "30m", "", "")
+            or label_replace(max_over_time(holder:gpumem_step_bytes:after_startup[3h]), "window", "1h", "", "")
+            or label_replace(max_over_time(holder:gpumem_step_bytes:after_startup[6h]), "window", "2h", "", "")
+            or label_replace(max_over_time(holder:gpumem_step_bytes:after_startup[12h]), "window", "4h", "", "")
+            or label_replace(max_over_time(holder:gpumem_step_bytes:after_startup[12h]), "window", "12h", "", "")
           )
       # A burst is not a trend: take the slowest window's pace for all three.
       - record: holder:gpumem_expected_growth_bytes:bound
         labels: {doubt: burst}
         expr: |
-          3 * min without (third) (holder:gpumem_gain_bytes:sum)
+          3 * min without (third) (holder:gpumem_gain_bytes:thirds)
           - holder:gpumem_gain_bytes_per_second:median * (15 * 60)
       # A warm-up slows down. If gains go on shrinking by last/best, what remains adds up to
       # last^2 / (best - last); trust a third of that. It is infinite if nothing has slowed.
       - record: holder:gpumem_expected_growth_bytes:bound
         labels: {doubt: slowing}
         expr: |
-          holder:gpumem_gain_bytes:sum{third="last"} ^ 2 / 3
+          holder:gpumem_gain_bytes:thirds{third="last"} ^ 2 / 3
           / ignoring (third) (
-            (max without (third) (holder:gpumem_gain_bytes:sum) and holder:gpumem_gain_bytes_per_second:median)
-            - ignoring (third) holder:gpumem_gain_bytes:sum{third="last"}
+            max without (third) (holder:gpumem_gain_bytes:thirds)
+            - ignoring (third) holder:gpumem_gain_bytes:thirds{third="last"}
           )
+      # Growth is sustained if five more minutes of it survive all three.
       - record: holder:gpumem_expected_growth_bytes:min
-        expr: min without (doubt) (holder:gpumem_expected_growth_bytes:bound) > 0
+        expr: |
+          min without (doubt) (holder:gpumem_expected_growth_bytes:bound)
+          > holder:gpumem_gain_bytes_per_second:median * (5 * 60)
 
       # 5. The rate, from the window that shows most growth soonest, and the time left.
 
@@ -162,19 +174,23 @@ groups:
           and topk without (window) (
             1, holder:gpumem_expected_growth_bytes:min * holder:gpumem_gain_bytes_per_second:median
           )
-      # Only while it is alive: the floor lingers, and the next job may fill the GPU meanwhile.
-      - record: holder:gpumem_growth_bytes_per_second:sustained
+      # What those with a gain hold now. Unlike the floor, it ends as soon as they do.
+      - record: holder:gpumem_memory_bytes:gaining
         expr: |
-          max without (window) (holder:gpumem_growth_bytes_per_second:best_window)
-          and ignoring (kind) (
+          0 * group without (window) (holder:gpumem_gain_bytes:sum{window=~"10m|12h"})
+          + ignoring (kind) group_left () (
             gpumem_process_memory_used_bytes
             or gpumem_process_host_memory_bytes
             or workers:gpumem_memory_bytes:sum
           )
+      - record: holder:gpumem_growth_bytes_per_second:sustained
+        expr: |
+          max without (window) (holder:gpumem_growth_bytes_per_second:best_window)
+          and holder:gpumem_memory_bytes:gaining
       # The free memory of the GPU, of the node, and under a memory limit. All who grow into it
       # use it up together.
-      - record: holder:gpumem_time_left_seconds:by_pool
-        labels: {pool: gpu}
+      - record: holder:gpumem_time_left_seconds:by_limit
+        labels: {limited_by: gpu}
         expr: |
           holder:gpumem_growth_bytes_per_second:sustained{kind!="host"} * 0
           + on (instance, gpu_uuid, kind) group_left () (
@@ -184,8 +200,8 @@ groups:
           )
       # Reading a mapped file adds resident memory but uses none up, so host RAM counts only while
       # what is free really falls.
-      - record: holder:gpumem_time_left_seconds:by_pool
-        labels: {pool: node}
+      - record: holder:gpumem_time_left_seconds:by_limit
+        labels: {limited_by: node}
         expr: |
           holder:gpumem_growth_bytes_per_second:sustained{kind="host"} * 0
           + on (instance) group_left () (
@@ -195,8 +211,8 @@ groups:
               < -2 * min by (instance) (deriv(gpumem_host_memory_available_bytes[1h]))
             )
           )
-      - record: holder:gpumem_time_left_seconds:by_pool
-        labels: {pool: limit}
+      - record: holder:gpumem_time_left_seconds:by_limit
+        labels: {limited_by: cgroup}
         expr: |
           (
             0 * (
@@ -210,7 +226,7 @@ groups:
             holder:gpumem_growth_bytes_per_second:sustained{kind="host"}
           )
       - record: holder:gpumem_time_left_seconds:min
-        expr: min without (pool) (holder:gpumem_time_left_seconds:by_pool)
+        expr: min without (limited_by) (holder:gpumem_time_left_seconds:by_limit)
 
       # 6. Verdicts.
 
@@ -254,8 +270,8 @@ groups:
             > ignoring (window, doubt) group_left holder:gpumem_room_bytes:share
           )
           unless
-          max_over_time(holder:gpumem_floor_bytes:mark[12h])
-          - max_over_time(holder:gpumem_floor_bytes:mark[1d] offset 12h)
+          holder:gpumem_memory_bytes:gaining
+          - max_over_time(holder:gpumem_floor_bytes:new_high[1d] offset 12h)
           < holder:gpumem_growth_bytes_per_second:sustained * (3 * 3600)
       # Both are held, so that they don't flap between steps or while the exporter is away, until
       # the holder is known to be gone. The value is the latest time left.
@@ -267,24 +283,31 @@ groups:
           )
           + ignoring (severity) group_left last_over_time(holder:gpumem_time_left_seconds:min[6h])
           and ignoring (severity) (
-            holder:gpumem_floor_bytes:min5m
+            last_over_time(holder:gpumem_memory_bytes:gaining[5m])
             or (holder:gpumem_leak:held unless on (instance) gpumem_up == 1)
           )
-      # Growing: by 1% in each of three windows of 15 minutes or more.
-      - record: holder:gpumem_gain_ratio:growing
+      # It has grown in the last 12 hours, by 3% besides its largest step.
+      - record: holder:gpumem_gain_ratio:grown
         expr: |
-          max without (window) (
-            min without (third) (holder:gpumem_gain_bytes:sum{window!="10m"})
-            and holder:gpumem_gain_bytes_per_second:median
+          (
+            holder:gpumem_gain_bytes:sum{window="12h"}
+            - ignoring (window) max_over_time(holder:gpumem_step_bytes:after_startup[12h])
           )
-          / holder:gpumem_floor_bytes:min5m > 0.01
-      # 3 leaking, 2 growing, 1 levelled off within the last day, 0 steady.
-      - record: holder:gpumem_verdict:code
+          / last_over_time(holder:gpumem_memory_bytes:gaining[5m]) > 0.03
+      # 3 leaking, 2 growing, 1 levelled off (under 1% in the last hour), 0 steady.
+      - record: holder:gpumem_verdict:moving
         expr: |
           3 * group without (severity) (holder:gpumem_leak:held)
-          or 2 * sgn(holder:gpumem_gain_ratio:growing)
-          or (present_over_time(holder:gpumem_gain_ratio:growing[1d]) and holder:gpumem_floor_bytes:min5m)
-          or 0 * holder:gpumem_floor_bytes:min5m
+          or 2 * sgn(
+            holder:gpumem_gain_ratio:grown and ignoring (window) (
+              holder:gpumem_gain_bytes:sum{window="1h"}
+              > ignoring (window) last_over_time(holder:gpumem_memory_bytes:gaining[5m]) / 100
+              or holder:gpumem_growth_bytes_per_second:best_window
+            )
+          )
+          or sgn(holder:gpumem_gain_ratio:grown)
+      - record: holder:gpumem_verdict:code
+        expr: holder:gpumem_verdict:moving or 0 * holder:gpumem_floor_bytes:min5m
 
       # 7. Alerts.
 
@@ -384,9 +407,9 @@ groups:
             avg_over_time(gpumem_device_memory_free_bytes[10m])
             / last_over_time(gpumem_device_memory_total_bytes[10m])
           )
-          * on (instance, gpu_uuid) group_right () (holder:gpumem_verdict:code{kind="gpu"} == 1)
+          * on (instance, gpu_uuid) group_right () (holder:gpumem_verdict:moving{kind="gpu"} == 1)
           < scalar(max(fleet:gpumem_setting:value{name="headroom_ratio"}))
-        for: 30m
+        for: 15m
         labels: {severity: warning, origin: gpumem}
         annotations:
           summary: >-

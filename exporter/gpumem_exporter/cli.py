@@ -135,9 +135,9 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("--jobs-only", action="store_true", help=text)
     text = "give leftovers this long to exit (default 0)"
     check.add_argument("--wait", type=_number(0, 3600), default=0, metavar="SECONDS", help=text)
-    text = "give up on a slow driver after this long (default 0.7)"
+    text = "give up on a slow driver after this long (default 0.6)"
     seconds = _number(0.1, 3600)
-    check.add_argument("--timeout", type=seconds, default=0.7, metavar="SECONDS", help=text)
+    check.add_argument("--timeout", type=seconds, default=0.6, metavar="SECONDS", help=text)
 
     assets = command("assets", "write out the rules, Alertmanager's config and the dashboards")
     assets.add_argument("folder", type=Path, help="where to put alerts/ and dashboards/")

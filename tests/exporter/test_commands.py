@@ -163,4 +163,4 @@ def test_check_cannot_tell_when_the_driver_is_sick(driver, check):
     assert (check()[0], check("--gpus", "0")[0]) == (2, 0)
     driver.fault("nvmlInit", "wedge")
     result = run("check", env=driver.environment)
-    assert (result.returncode, "within 0.7 s" in result.stdout) == (2, True)
+    assert (result.returncode, "within 0.6 s" in result.stdout) == (2, True)

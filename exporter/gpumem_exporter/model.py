@@ -49,6 +49,7 @@ class Process(NamedTuple):
     host_memory_bytes: int | None = None
     host_limit_bytes: int | None = None
     host_headroom_bytes: int | None = None
+    job_running: bool | None = None  # known at once, where `job_ended` waits out the grace time
 
 
 class Holding(NamedTuple):

@@ -82,6 +82,21 @@ def test_a_stranger_with_a_dead_owners_pid_is_not_blamed(driver, serve, puppet, 
     assert (scrape.owner(owner)["command"], scrape.holders(owner)) == ("owner", holders)
 
 
+def test_another_users_fork_is_never_a_holder(driver, serve, puppet, tmp_path):
+    (tmp_path / "dev").mkdir()
+    open_gpu = f"os.open('{tmp_path}/dev/nvidia0', os.O_CREAT)"
+    puppet().do(f"fork(lambda: (rename(b'web worker'), {open_gpu}, os.setuid(54321)))")
+    driver.charge((trainer := puppet()).pid, 2000)
+    exporter = serve(config=NO_GRACE)
+    exporter.scrape()
+    _, holder = trainer.do(f"{open_gpu}, fork(os.setsid)")  # unseen, so only its files tell
+    trainer.kill()
+    assert exporter.until(lambda s: s.holders(trainer.pid)).holders(trainer.pid) == {holder}
+    late = serve(config=NO_GRACE).until(lambda scrape: scrape.owner(trainer.pid))
+    assert not late.holders(trainer.pid)  # it can't tell the two apart, and does not guess
+    os.kill(holder, signal.SIGKILL)
+
+
 def test_a_proc_read_that_blocks_stalls_no_scrape(driver, serve, puppet, tmp_path):
     stuck, healthy = puppet().pid, puppet().pid
     for pid in (stuck, healthy):

@@ -110,6 +110,28 @@ def test_an_array_task_gets_its_labels(jobs, driver, serve):
     assert (info["array_job_id"], info["array_task_id"]) == (array_id, "3")
 
 
+def test_the_advice_for_an_arrays_last_task_spares_the_others(jobs, driver):
+    work = f"[ $SLURM_JOB_ID = $SLURM_ARRAY_JOB_ID ] && {HOLD} || exec sleep 600"
+    array_id = jobs.submit(work, "--array=1-2")
+    driver.charge(jobs.holder(), 100)
+    advice = run("who", env=driver.environment).stdout.partition("scancel")[2].split()[0]
+    slurm("scancel", advice)
+    eventually(lambda: slurm("squeue", "-h", "-o", "%i %T") == f"{array_id}_1 RUNNING", timeout=60)
+
+
+def test_check_asks_the_exporter_about_a_process_with_no_environment(jobs, driver, serve):
+    job_id = jobs.submit(f"setsid env -i {HOLD} & until [ -e finish ]; do sleep .1; done")
+    driver.charge(pid := jobs.holder(), 6000)
+    exporter = serve()
+    assert exporter.scrape().owner(pid)["job_id"] == job_id
+    jobs.escape(pid)
+    jobs.finish()
+    assert check(driver).returncode == 0
+    env = driver.environment | {"GPUMEM_EXPORTER_URL": exporter.url}
+    assert "its job has ended" in run("check", "--timeout=30", env=env).stdout
+    os.kill(pid, signal.SIGKILL)
+
+
 def test_without_root_the_job_is_still_known(jobs, unprivileged):
     driver, start = unprivileged
     job_id = jobs.submit(HOLD)

@@ -47,6 +47,9 @@ def test_a_user_cannot_name_a_group_into_a_job(names):
         (f"0::/../../slurmstepd.scope/{SLUID}/step_0/user", {"sluid": SLUID, "job_id": ""}),
         ("4:memory:/pbs_jobs.service/jobid/8.head", {"scheduler": "pbs", "job_id": "8.head"}),
         ("4:memory:/pbs_jobs.service/jobid/8.head.orphan", {"job_ended": True}),
+        ("0::/pbs_jobs.service/jobs/9025.1/1", {"job_id": "9025"}),
+        (f"0::/docker-{ID}.scope/user.slice/user-1000.slice", {"uid": None}),
+        (f"0::/pod{'1' * 32}/{ID}/pod{'2' * 32}/{'c' * 64}", {"container_id": ID}),
         ("4:memory:/lsf/main/job.31[2].77.1700000000", {"scheduler": "lsf", "job_id": "31[2]"}),
     ],
 )

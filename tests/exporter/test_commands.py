@@ -164,3 +164,9 @@ def test_check_cannot_tell_when_the_driver_is_sick(driver, check):
     driver.fault("nvmlInit", "wedge")
     result = run("check", env=driver.environment)
     assert (result.returncode, "within 0.6 s" in result.stdout) == (2, True)
+
+
+def test_check_cannot_tell_whose_uncharged_memory_it_is(driver, check, puppet):
+    driver.devices[0].uncharged_mib = 70000
+    driver.charge(puppet().pid, 4)
+    assert check()[0] == 2

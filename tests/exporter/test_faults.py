@@ -204,3 +204,10 @@ def test_sigterm_shuts_the_driver_down_and_leaves_no_worker(driver, serve):
     assert exporter.process.wait(20) == 0
     assert driver.noted_calls() == ["nvmlShutdown"]
     assert not worker.is_running()
+
+
+def test_being_denied_every_gpu_is_a_failure_but_one_is_not(driver, serve):
+    driver.fault("GetHandleByIndex", "error", NO_PERMISSION, gpu=0)
+    assert [sample.labels["gpu"] for sample in serve().scrape().find("device_up")] == ["1"]
+    driver.fault("GetHandleByIndex", "error", NO_PERMISSION, gpu=1)
+    assert reason(serve().scrape()) == "no_permission"

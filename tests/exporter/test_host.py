@@ -12,8 +12,10 @@ from gpumem_exporter.demo.sources import SimulatedDriver, SimulatedHost, Simulat
 from gpumem_exporter.demo.stage import Stage
 from gpumem_exporter.host.accounts import Accounts
 from gpumem_exporter.host.cgroup import parse_cgroup
+from gpumem_exporter.host.facts import Credentials
 from gpumem_exporter.host.limits import CgroupLimits
 from gpumem_exporter.tracking.tracker import Tracker
+from gpumem_exporter.views.leftovers import Outcome, Scope, find_leftovers
 from tests.support.tools import eventually
 
 SLUID_GROUP = "0::/system.slice/slurmstepd.scope/s5K1KKYAYG5D00/step_batch"
@@ -57,6 +59,42 @@ def test_a_users_own_slurmstepd_keeps_no_job_alive(play):
 def test_a_requeued_job_does_not_adopt_its_earlier_runs_leftover(play):
     at = play(step_daemon(500, 42, 5), on_gpu(Place(7, "0::/slurm/uid_7/job_42/step_0")))
     assert at(6).processes[501].orphan_reason == "job_ended"
+
+
+def test_a_step_daemon_with_an_unknown_title_still_keeps_its_job_alive(play):
+    daemon = step_daemon(500, 42, -1)._replace(title="slurmstepd: new format")
+    at = play(daemon, on_gpu(Place(7, "0::/slurm/uid_7/job_42/step_0"), parent=500))
+    assert at(1).processes[501].job_running
+
+
+def test_check_leaves_a_running_jobs_dead_process_to_that_job(play):
+    task = on_gpu(Place(7, "0::/slurm/uid_7/job_42/step_0"), end=2, charged_until=99)
+    at = play(step_daemon(500, 42, -1, 5), task)
+    outcomes = [find_leftovers(at(minute), Scope(["0"])).outcome for minute in (1, 3, 4, 6)]
+    assert outcomes == [Outcome.CLEAN] * 3 + [Outcome.LEFTOVERS]
+
+
+def test_a_pbs_job_ends_when_its_group_is_renamed(play):
+    group = ["4:memory:/pbs_jobs.service/jobid/88.head"]
+
+    class Host(SimulatedHost):
+        def credentials(self, pids):
+            return {pid: Credentials(7, parse_cgroup("".join(group))) for pid in pids}
+
+    at = play(on_gpu(Place(7, "")), host_type=Host)
+    assert find_leftovers(at(1), Scope(["0"], ended_job="88")).outcome == Outcome.LEFTOVERS
+    assert at(1).processes[501].orphan_reason is None
+    group.append(".orphan")
+    assert at(2).processes[501].orphan_reason == "job_ended"
+
+
+def test_what_detached_on_purpose_is_no_orphan(play):
+    daemon = on_gpu(Place(7, "0::/system.slice/model.service"), session=499)
+    launcher = Actor(600, "raylet", Place(7, "0::/"), -5, session=599)
+    worker = on_gpu(launcher.place, parent=600, session=599)._replace(pid=601)
+    at = play(daemon, launcher, worker)
+    at(-1)
+    assert [at(1).processes[pid].orphan_reason for pid in (501, 601)] == [None, None]
 
 
 def test_a_slow_directory_fills_the_name_in_later(play):

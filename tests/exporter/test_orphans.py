@@ -162,3 +162,11 @@ def test_unexplained_memory_points_at_who_has_the_gpu_open(driver, serve, puppet
     driver.devices[0].uncharged_mib = 9000
     driver.save()
     assert opener.pid in suspects()
+
+
+def test_a_dead_ranks_worker_is_found_in_a_live_ranks_group(driver, serve, trainer, tmp_path):
+    rank = trainer.do(f"fork(lambda: open('{tmp_path}/worker', 'w').write(str(fork())))")
+    driver.charge(rank, 900)
+    trainer.do(f"os.kill({rank}, 9), os.waitpid({rank}, 0)")
+    scrape = serve(config=NO_GRACE).until(lambda scrape: scrape.holders(rank))
+    assert scrape.holders(rank) == {int((tmp_path / "worker").read_text())}

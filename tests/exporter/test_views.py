@@ -77,23 +77,23 @@ def test_text_adds_no_markup_to_the_page(text):
 
 @given(hostile)
 def test_text_adds_no_word_to_a_command(text):
-    unit = f"{text}.service"
-    process = Process(Owner(7), ProcessInfo(uid=1, systemd_unit=unit), parent_pid=1)
-    assert shlex.split(free_command(process, CARD)) == ["systemctl", "stop", unit]
+    process = Process(Owner(7, job_id=text), ProcessInfo(1, scheduler="pbs", job_verified=True))
+    assert shlex.split(free_command(process, CARD)) == ["qdel", text]
 
 
 @pytest.mark.parametrize(
     ("info", "command"),
     [
         (ProcessInfo(1, container_id="ab" * 32, runtime="docker"), "docker stop abababababab"),
-        (ProcessInfo(1, container_id="ab" * 32, runtime="podman"), "kill 7"),
+        (ProcessInfo(1, container_id="ab" * 32, runtime="rootless-docker"), "kill 7"),
+        (ProcessInfo(1, scheduler="slurm", job_verified=True), "kill 7"),  # perhaps an array's ID
         (ProcessInfo(1, systemd_unit="cron.service"), "kill 7"),
         (ProcessInfo(1, scheduler="lsf", job_verified=True), "bkill '3[1]'"),
         (ProcessInfo(), ""),
     ],
 )
 def test_advice_is_no_broader_than_the_evidence(info, command):
-    assert free_command(Process(Owner(7, job_id="3[1]"), info, parent_pid=900), CARD) == command
+    assert free_command(Process(Owner(7, job_id="3[1]"), info, parent_pid=1), CARD) == command
 
 
 @pytest.mark.parametrize(

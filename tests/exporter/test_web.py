@@ -3,6 +3,7 @@ import http.client
 import socket
 import ssl
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import bcrypt
@@ -27,8 +28,8 @@ def make_certificate(folder, name):
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
 
 
-def users(password):
-    hashed = bcrypt.hashpw(password.encode(), bcrypt.gensalt(4)).decode()
+def users(password, rounds=4):
+    hashed = bcrypt.hashpw(password.encode(), bcrypt.gensalt(rounds)).decode()
     return f"basic_auth_users:\n  Prometheus: {hashed.replace('$2b$', '$2y$')}\n"  # as htpasswd
 
 
@@ -42,9 +43,9 @@ def client(folder, name=None):
 def request(exporter, path="/metrics", tls=None, login=None, method="GET"):
     address = ("127.0.0.1", exporter.port)
     if tls:
-        connection = http.client.HTTPSConnection(*address, context=tls, timeout=10)
+        connection = http.client.HTTPSConnection(*address, context=tls, timeout=60)
     else:
-        connection = http.client.HTTPConnection(*address, timeout=10)
+        connection = http.client.HTTPConnection(*address, timeout=60)
     headers = {"Authorization": b"Basic " + base64.b64encode(login.encode())} if login else {}
     with closing(connection):
         connection.request(method, path, headers=headers)
@@ -87,13 +88,13 @@ def test_routes_and_methods(serve):
     ids=["old client", "garbage", "endless header"],
 )
 def test_odd_requests_get_an_answer(sent, status, serve):
-    with socket.create_connection(("127.0.0.1", serve().port), timeout=10) as connection:
+    with socket.create_connection(("127.0.0.1", serve().port), timeout=60) as connection:
         connection.sendall(sent)
         assert connection.recv(100).split()[1] == status
 
 
 def test_one_connection_serves_many_scrapes(serve):
-    with closing(http.client.HTTPConnection("127.0.0.1", serve().port, timeout=10)) as connection:
+    with closing(http.client.HTTPConnection("127.0.0.1", serve().port, timeout=60)) as connection:
         connection.connect()
         first = connection.sock
         for _ in range(3):
@@ -146,6 +147,15 @@ def test_passwords_guard_all_but_the_probes(secured, web_file):
     web_file.write_text(users("new"))
     assert request(exporter, login="Prometheus:sésame:1").status == 401
     assert request(exporter, login="Prometheus:new").status == 200
+
+
+def test_wrong_passwords_cannot_queue_up_ahead_of_a_known_client(secured):
+    exporter = secured(users("right", rounds=12))
+    assert request(exporter, login="Prometheus:right").status == 200
+    logins = ["Prometheus:stale"] * 30 + ["Prometheus:right"]
+    with ThreadPoolExecutor(len(logins)) as pool:
+        *wrong, right = pool.map(lambda login: request(exporter, login=login).status, logins)
+    assert (set(wrong), right) == ({401, 429}, 200)
 
 
 def test_an_unsupported_key_is_refused_at_start(web_file):

@@ -7,7 +7,9 @@ from argparse import Namespace
 
 from gpumem_exporter.commands.node import Node, without_grace
 from gpumem_exporter.config import load_config
+from gpumem_exporter.model import Snapshot
 from gpumem_exporter.text import printable
+from gpumem_exporter.tracking.merge import same_node, with_history
 from gpumem_exporter.views.leftovers import Finding, Outcome, Scope, cannot_tell, find_leftovers
 
 _POLL_SECONDS = 0.5
@@ -33,7 +35,7 @@ def _look(node: Node, scope: Scope, timeout: float) -> Finding:
 
     def look() -> None:
         try:
-            answer.put(find_leftovers(node.look_twice(), scope))
+            answer.put(_judge(node.look_twice(), scope, timeout / 6))
         except Exception as error:  # the caller needs one line and a status, whatever happened
             answer.put(cannot_tell(repr(error)))
 
@@ -45,3 +47,17 @@ def _look(node: Node, scope: Scope, timeout: float) -> Finding:
             f"no answer from the driver or /proc within {timeout:g} s. If the node is healthy, "
             "turn on persistence mode or raise --timeout."
         )
+
+
+def _judge(snapshot: Snapshot, scope: Scope, patience: float) -> Finding:
+    finding = find_leftovers(snapshot, scope)
+    jobless = any(not process.owner.job_id for process in snapshot.processes.values())
+    if finding.outcome != Outcome.CLEAN or not jobless:
+        return finding
+    # A process that wiped its environment can be traced to its job only by one who saw it there.
+    from gpumem_exporter.commands.remote import ask_exporter
+
+    served, _ = ask_exporter(None, patience)
+    if served and same_node(snapshot, served):
+        return find_leftovers(with_history(snapshot, served), scope)
+    return finding

@@ -1,19 +1,15 @@
 """`gpumem-exporter who`: this node as it is now, with a running exporter's history."""
 
-import http.client
-import os
 import shutil
 import signal
 import sys
-import urllib.request
 from argparse import Namespace
 from contextlib import closing
 
-from gpumem_exporter.cli import DEFAULT_PORT
 from gpumem_exporter.commands.node import Node, without_grace
+from gpumem_exporter.commands.remote import ask_exporter
 from gpumem_exporter.config import load_config
 from gpumem_exporter.errors import UsageError
-from gpumem_exporter.model import Snapshot
 from gpumem_exporter.text import printable
 from gpumem_exporter.tracking.merge import same_node, with_history
 from gpumem_exporter.views import report, table
@@ -21,13 +17,11 @@ from gpumem_exporter.views import report, table
 _DRIVER_SECONDS = 10  # without persistence mode, starting NVML takes seconds
 _EXPORTER_SECONDS = 5
 _PODS_SECONDS = 2
-_MAX_REPORT_BYTES = 64 * 2**20
 
 
 def run(options: Namespace) -> int:
     config = without_grace(load_config(options.config_file))
-    usual = os.environ.get("GPUMEM_EXPORTER_URL") or f"127.0.0.1:{DEFAULT_PORT}"
-    served, why_not = _ask_exporter(options.url or usual)
+    served, why_not = ask_exporter(options.url, _EXPORTER_SECONDS)
     if options.url and not served:
         raise UsageError(printable(f"--url {options.url}: {why_not}"))
     with closing(Node(options, config, _DRIVER_SECONDS)) as node:
@@ -46,15 +40,3 @@ def run(options: Namespace) -> int:
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
     sys.stdout.write(report.render(snapshot) if options.json else table.render(snapshot, width))
     return 2 if snapshot.failure else 0
-
-
-def _ask_exporter(url: str) -> tuple[Snapshot | None, str]:
-    base = url.strip().rstrip("/").removesuffix("/metrics")
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        address = f"{base if '://' in base else f'http://{base}'}/api/v1/node"
-        with opener.open(address, timeout=_EXPORTER_SECONDS) as response:
-            return report.parse(response.read(_MAX_REPORT_BYTES)), ""
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        cause = getattr(error, "reason", error)
-        return None, str(getattr(cause, "strerror", None) or cause)

@@ -119,7 +119,8 @@ class Nvml:
 
     def read(self) -> Reading:
         devices: list[DeviceReading] = []
-        for gpu in range(pynvml.nvmlDeviceGetCount()):
+        count = pynvml.nvmlDeviceGetCount()
+        for gpu in range(count):
             try:
                 devices += self._read_gpu(gpu)
             except pynvml.NVMLError as error:
@@ -129,6 +130,8 @@ class Nvml:
                 if error.value != pynvml.NVML_ERROR_NO_PERMISSION or gpu in self._cards:
                     card = self._cards.get(gpu, Card(gpu, ""))
                     devices.append(DeviceReading(card, lost=True, problem=str(error)))
+        if count and not devices:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
         return Reading(self._version, tuple(devices))
 
     def sample_activity(self) -> None:

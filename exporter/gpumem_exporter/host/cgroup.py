@@ -69,6 +69,8 @@ def _parse_path(path: str) -> Placement:
     job = _job(segments)
     found = _container(segments) | job
     for segment in segments:
+        if _CONTAINER.fullmatch(segment):
+            break  # below it are the container's own users
         if user := _USER.fullmatch(segment):
             found.setdefault("uid", int(user[user.lastindex or 0]))
     if not (job or found.get("pod_uid") or found.get("container_id")):
@@ -81,6 +83,8 @@ def _container(segments: list[str]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for segment in segments:
         if pod := _POD.fullmatch(segment):
+            if "pod_uid" in found and "container_id" in found:
+                break  # a cluster inside a pod; this node's API knows the outer one
             nested = "container_id" in found
             found = {"pod_uid": pod[1].replace("_", "-"), "pod_is_nested": nested}
         elif "container_id" in found:
@@ -107,7 +111,8 @@ def _job(segments: list[str]) -> dict[str, Any]:
         if any(map(_PBS_ROOT.fullmatch, above)):
             unescaped = _SYSTEMD_ESCAPE.sub(lambda code: chr(int(code[1], 16)), segment)
             if pbs := _PBS_JOB.fullmatch(unescaped):
-                return {"scheduler": "pbs", "job_id": pbs[1], "job_ended": bool(pbs[2])}
+                job_id = re.sub(r"^([^.]+)\.[0-9]+$", r"\1", pbs[1])  # a counter, not a server
+                return {"scheduler": "pbs", "job_id": job_id, "job_ended": bool(pbs[2])}
         if (lsf := _LSF_JOB.fullmatch(segment)) and any(name.startswith("lsf") for name in above):
             return {"scheduler": "lsf", "job_id": lsf[1]}
         if segment == "htcondor" and below:

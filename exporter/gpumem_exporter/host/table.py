@@ -17,12 +17,13 @@ _CONTAINER_SUPERVISORS = ("containerd-shim", "docker-containe", "conmon")
 
 
 class Entry:
-    __slots__ = ("first_parent", "key", "lineage", "pid", "stat")
+    __slots__ = ("adopted_by", "first_parent", "key", "lineage", "pid", "stat")
 
     def __init__(self, pid: int, stat: Stat, parent: "Entry | None") -> None:
         self.pid, self.stat = pid, stat
         self.key: Key = (pid, stat.started)
         self.first_parent = stat.parent
+        self.adopted_by: float | None = None  # the time by which it had a new parent
         # Its ancestors when first seen, nearest first, dead or alive.
         self.lineage: tuple[Key, ...] = (parent.key, *parent.lineage[:_MAX_DEPTH]) if parent else ()
 
@@ -65,6 +66,9 @@ class ProcessTable:
                 born.append((stat.started, pid, stat))
         for _, pid, stat in sorted(born):
             self.entries[pid] = Entry(pid, stat, self.entries.get(stat.parent))
+        now = self._host.uptime()
+        for entry in filter(None, map(self.entries.get, stats)):
+            entry.adopted_by = (entry.adopted_by or now) if self._has_new_parent(entry) else None
         return stats
 
     def get(self, key: Key) -> Entry | None:
@@ -78,7 +82,23 @@ class ProcessTable:
                 return
             yield (entry := parent)
 
-    def was_adopted(self, entry: Entry) -> bool:
+    def lost_a_parent(self, entry: Entry, if_seen: bool) -> bool:
+        """Itself or an ancestor in its session: workers outlive a server through their engine.
+
+        With `if_seen`, only a parent that we saw alive counts.
+        """
+        for member in (entry, *self.ancestors(entry)):
+            if member.stat.command == "slurmstepd":  # daemonises itself
+                break
+            # What a launcher starts after it has detached, as Ray's does, has lost nobody.
+            in_its_life = member.adopted_by and member.adopted_by >= entry.stat.started
+            if in_its_life and (member.stat.parent != member.first_parent or not if_seen):
+                return True
+            if member.stat.session in (0, member.pid):
+                break
+        return False
+
+    def _has_new_parent(self, entry: Entry) -> bool:
         parent = self.entries.get(entry.stat.parent)
         if entry.stat.session == entry.pid:
             supervised = parent and parent.stat.command.startswith(_CONTAINER_SUPERVISORS)
@@ -86,17 +106,6 @@ class ProcessTable:
         # A child shares its parent's session unless it leads its own. This holds without history.
         stranger = parent and entry.stat.session not in (0, parent.stat.session)
         return bool(stranger) or entry.stat.parent != entry.first_parent
-
-    def lost_a_parent(self, entry: Entry) -> bool:
-        """Itself or an ancestor in its session: workers outlive a server through their engine."""
-        for member in (entry, *self.ancestors(entry)):
-            if member.stat.command == "slurmstepd":  # daemonises itself
-                break
-            if self.was_adopted(member):
-                return True
-            if member.stat.session in (0, member.pid):
-                break
-        return False
 
     def _ancestor_pids(self, pids: Iterable[int]) -> set[int]:
         found: set[int] = set()

@@ -20,7 +20,7 @@ _ANCESTORS_TO_ASK = 4
 class Identity:
     def __init__(self, entry: Entry, credentials: Credentials, job: Job) -> None:
         self.placement = place = credentials.placement
-        self.started = entry.stat.started
+        self.entry = entry
         self.job = job
         # A rootless container's uid is a subordinate one, and a job's may be root's through sudo.
         delegated = place.uid is not None and (place.container_id or place.scheduler)
@@ -36,7 +36,7 @@ class Identity:
             self.uid,
             place.pod_uid,
             place.container_id,
-            place.runtime,
+            f"rootless-{place.runtime}" if place.runtime and place.uid else place.runtime,
             label_value(place.systemd_unit),
             job.scheduler,
             job.array_job_id,
@@ -89,6 +89,7 @@ class Resolver:
         }
 
     def fill_in(self, identities: Collection[Identity]) -> None:
+        self._follow_pbs_groups([each for each in identities if each.placement.scheduler == "pbs"])
         nameless = []
         for identity in identities:
             place = identity.placement
@@ -105,11 +106,11 @@ class Resolver:
         for identity in nameless:
             identity.name_user(names.get(identity.uid, ""))
 
-    def job_has_ended(self, identity: Identity) -> bool:
+    def job_is_running(self, identity: Identity) -> bool | None:
         job, place = identity.job, identity.placement
         if job.scheduler == "slurm" and (job.step_job_ids or place.sluid):
-            return self.steps.has_ended(job.step_job_ids, place.sluid, identity.started)
-        return place.job_ended
+            return self.steps.is_running(job.step_job_ids, place.sluid, identity.entry)
+        return not place.job_ended if job.verified else None
 
     def statuses(self, identities: Collection[Identity], seconds: float) -> list[SourceStatus]:
         found = [SourceStatus("users", self._accounts.seconds, self._accounts.problem())]
@@ -123,6 +124,12 @@ class Resolver:
             problem = "no slurmd or slurmstepd can be read, so ended jobs go unnoticed"
             found.append(SourceStatus("slurm", seconds, "" if self.steps.all_known else problem))
         return found
+
+    def _follow_pbs_groups(self, identities: list[Identity]) -> None:
+        alive = {each.entry.pid: each for each in identities if self._table.get(each.entry.key)}
+        for pid, found in self._host.credentials(alive).items():
+            if found.placement.job_ended:
+                alive[pid].placement = found.placement
 
     def _follow_pod(self, identity: Identity) -> None:
         place = identity.placement

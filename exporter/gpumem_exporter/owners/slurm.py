@@ -54,15 +54,21 @@ class SlurmSteps:
     def job_of_sluid(self, sluid: str) -> str:
         return next((step.job_id for step in self._steps.values() if step.sluid == sluid), "")
 
-    def has_ended(self, job_ids: frozenset[str], sluid: str, process_started: float) -> bool:
-        if not self.all_known or (sluid and sluid in self._trusted.values()):
-            return False
+    def is_running(self, job_ids: frozenset[str], sluid: str, entry: Entry) -> bool | None:
+        """Whether the job that this process came from still has a step on this node."""
+        above = filter(None, map(self._table.get, self._trusted.keys() & entry.lineage))
+        if any(daemon.stat.command == "slurmstepd" for daemon in above):
+            return True
+        if sluid and sluid in self._trusted.values():
+            return True
         steps = [step for job_id in job_ids for step in self._running.get(job_id, ())]
         # A requeued job keeps its number, but its new run began after this process did.
         requeued = any(step.name in _WHOLE_JOB_STEPS for step in steps) and all(
-            step.started > process_started for step in steps
+            step.started > entry.stat.started for step in steps
         )
-        return requeued or not steps
+        if steps and not requeued:
+            return True
+        return False if self.all_known else None
 
     def _learn(self, daemons: list[Entry]) -> bool:
         """False if one of them could not be read."""

@@ -36,19 +36,28 @@ class HolderSearch:
         if self._host.uptime() - self._searched_at > _SEARCH_SECONDS:
             self._files = {}
 
-    def holders(self, pid: int, minors: Collection[int | None]) -> list[Entry]:
-        """Who keeps the memory of a dead or zombie PID."""
-        found = []
-        for entry in self._search():
-            owner = self._charged_kin(entry)
-            if self._files[entry.key] is None:
-                holds = owner == pid and self._inherited_files(entry, pid)
-            else:
-                related = owner == pid or (owner is None and self._is_stray(entry))
-                holds = related and self._has_open(entry, minors)
-            if holds:
-                found.append(entry)
-        return found
+    def kin(self, pid: int, minors: Collection[int | None]) -> list[Entry]:
+        """The descendants of a dead or zombie PID that keep its memory."""
+        return [
+            entry
+            for entry in self._search()
+            if self._charged_kin(entry) == pid
+            and (
+                self._has_open(entry, minors)
+                if self._files[entry.key]
+                else self._inherited_files(entry, pid)
+            )
+        ]
+
+    def strays(self, minors: Collection[int | None]) -> list[Entry]:
+        """Forks with a GPU open that nothing ties to an owner: a dead one's, it may be."""
+        return [
+            entry
+            for entry in self._search()
+            if self._has_open(entry, minors)
+            and not self._is_claimed(entry)
+            and self._is_stray(entry)
+        ]
 
     def suspects(self, minor: int | None) -> list[Entry]:
         """Who has a GPU open, with no charged process to account for it."""
@@ -88,6 +97,12 @@ class HolderSearch:
         kin = [pid for pid, _ in entry.lineage] + [entry.stat.group, entry.stat.session]
         return next((pid for pid in kin if pid in self._charged), None)
 
+    def _is_claimed(self, entry: Entry) -> bool:
+        """Sharing a group with a live owner is no claim: its dead siblings were in it too."""
+        owner = self._charged_kin(entry)
+        descends = any(pid == owner for pid, _ in entry.lineage)
+        return descends or (owner is not None and owner not in self._table.entries)
+
     def _inherited_files(self, entry: Entry, pid: int) -> bool:
         """No exec lies between it and the owner, as far as those in between still live."""
         lineage = [key[0] for key in entry.lineage]
@@ -103,7 +118,7 @@ class HolderSearch:
         for parent in self._table.ancestors(entry):
             if not entry.stat.forked_only:
                 return False
-            if self._table.was_adopted(entry) or parent.stat.command != entry.stat.command:
+            if entry.adopted_by or parent.stat.command != entry.stat.command:
                 # A parent with the GPU open, such as a loader of a CUDA library, explains it.
                 inherited = self._files.get(parent.key)
                 if not (inherited and inherited.minors):

@@ -67,6 +67,7 @@ def _process(new: Process, old: Process) -> Process:
             job_name=job.owner.job_name or (new.owner.job_name if same_job else ""),
         ),
         info=job.info,
+        job_running=job.job_running,
         start_time=old.start_time,
         age_seconds=old.age_seconds,
         orphan_reason=(old.orphan_reason if weak else None) or new.orphan_reason,

@@ -117,23 +117,34 @@ class ProcessTracker:
                 self._find_holders(subject)
 
     def _find_holders(self, subject: Subject) -> None:
-        subject.holders = self.search.holders(subject.pid, [card.minor for card in subject.cards])
+        minors = [card.minor for card in subject.cards]
+        subject.holders = self.search.kin(subject.pid, minors) or self._strays(subject, minors)
         if subject.times_missing:
             # In a PID namespace of our own, a PID that we never saw may live outside it.
             subject.dead |= bool(
                 subject.entry or subject.holders or self._host.in_host_pid_namespace
             )
-        if not subject.identity and subject.holders:
-            heirs = list(self._resolver.identify(subject.holders).values())
-            if len({(heir.uid, heir.info.pod_uid, heir.job.job_id) for heir in heirs}) == 1:
-                subject.identity = heirs[0]
-                subject.identity.owner = heirs[0].owner._replace(pid=subject.pid)
+        if not subject.identity and (heirs := self._of_one_owner(subject.holders, None)):
+            subject.identity = heirs[0]
+            subject.identity.owner = heirs[0].owner._replace(pid=subject.pid)
+
+    def _strays(self, subject: Subject, minors: list[int | None]) -> list[Entry]:
+        strays = self._of_one_owner(self.search.strays(minors), subject.identity)
+        return [stray.entry for stray in strays]
+
+    def _of_one_owner(self, entries: list[Entry], owner: Identity | None) -> list[Identity]:
+        """Those with the owner's user and cgroup. With no owner to go by, all or none."""
+        found = list(self._resolver.identify(entries).values())
+        if owner:
+            return [it for it in found if (it.uid, it.placement) == (owner.uid, owner.placement)]
+        return found if len({(it.uid, it.placement) for it in found}) == 1 else []
 
     def _describe(
         self, subject: Subject, now: float, limits: dict[Placement, MemoryLimit]
     ) -> Process:
         identity, stat, entry = subject.identity, subject.stat, subject.entry
-        reason = self._orphan_reason(subject, now) if subject.cards else None
+        job_running = self._resolver.job_is_running(identity) if identity else None
+        reason = self._orphan_reason(subject, job_running, now) if subject.cards else None
         resident = stat.resident_bytes if stat and stat.state != "Z" else None
         limit = None
         if identity and resident is not None:
@@ -151,16 +162,21 @@ class ProcessTracker:
             host_memory_bytes=resident,
             host_limit_bytes=limit.limit if limit else None,
             host_headroom_bytes=limit.headroom if limit else None,
+            job_running=job_running,
         )
 
-    def _orphan_reason(self, subject: Subject, now: float) -> OrphanReason | None:
+    def _orphan_reason(
+        self, subject: Subject, job_running: bool | None, now: float
+    ) -> OrphanReason | None:
         identity, stat, entry = subject.identity, subject.stat, subject.entry
+        # A service may well have detached itself on purpose.
+        in_service = bool(identity and identity.info.systemd_unit.endswith(".service"))
         evidence: dict[OrphanReason, object] = {
             "owner_dead": subject.dead,
             "zombie": stat and stat.state == "Z",
             "pod_deleted": identity and identity.pod_is_gone,
-            "job_ended": identity and self._resolver.job_has_ended(identity),
-            "parent_died": stat and entry and self._table.lost_a_parent(entry),
+            "job_ended": job_running is False,
+            "parent_died": stat and entry and self._table.lost_a_parent(entry, if_seen=in_service),
         }
         subject.orphaned_since = since = {
             reason: subject.orphaned_since.get(reason, now)

@@ -14,12 +14,12 @@ def find_openers(card: Card) -> str:
 
 def free_command(process: Process, card: Card) -> str:
     pid = process.owner.pid
+    if process.orphan_reason == "zombie":  # a signal to it reaches the threads that live on
+        return shlex.join(["kill", "-KILL", *map(str, (pid, *process.holder_pids))])
     if process.holder_pids:
         return shlex.join(["kill", *map(str, process.holder_pids)])
     if process.orphan_reason == "owner_dead":
         return find_openers(card)
-    if process.orphan_reason == "zombie":
-        return f"kill -KILL {pid}"  # reaches the threads that outlived the main one
     if pid == OTHER_PID or process.info.uid is None:
         return ""  # a PID that we can't see may be another process's on this side
     if not process.orphan_reason and (command := _through_owner(process)):
@@ -31,18 +31,21 @@ def free_command(process: Process, card: Card) -> str:
 def _through_owner(process: Process) -> list[str]:
     owner, info = process.owner, process.info
     # Unverified, the ID is the process's own word, and could be someone else's job.
-    if info.job_verified and info.scheduler in _CANCEL:
-        return [_CANCEL[info.scheduler], owner.job_id]
+    if info.job_verified:
+        return _cancel_job(process)
     if owner.pod:
         return ["kubectl", "-n", owner.namespace, "delete", "pod", owner.pod]
-    rootless = info.runtime == "podman" and info.uid != 0
-    if (
-        info.container_id
-        and info.runtime in ("docker", "podman")
-        and not (info.pod_uid or rootless)
-    ):
+    if info.container_id and info.runtime in ("docker", "podman") and not info.pod_uid:
         return [info.runtime, "stop", info.container_id[:12]]
-    # Only for the unit's main process: cron.service has more to it than its children.
-    if info.systemd_unit.endswith(".service") and process.parent_pid == 1:
-        return ["systemctl", "stop", info.systemd_unit]
-    return []
+    return []  # not `systemctl stop`: a unit such as JupyterHub's holds many users' processes
+
+
+def _cancel_job(process: Process) -> list[str]:
+    job_id, info = process.owner.job_id, process.info
+    if info.scheduler == "slurm":
+        # One task of an array has the array's own ID, and `scancel` on that ends them all.
+        if not process.owner.job_name:
+            return []  # its environment is hidden, so it may be that task
+        if info.array_job_id == job_id:
+            job_id += f"_{info.array_task_id}"
+    return [_CANCEL[info.scheduler], job_id] if info.scheduler in _CANCEL else []

@@ -46,6 +46,8 @@ def find_leftovers(snapshot: Snapshot, scope: Scope) -> Finding:
         device = gpu.device
         if device.blind or (device.holdings is None and not device.partitioned):
             return cannot_tell(f"GPU {device.card.gpu}: {gpu.note}")
+        if device.unexplained and not any(row.process.job_running for row in gpu.rows):
+            return cannot_tell(f"GPU {device.card.gpu}: {gpu.note}")
     in_jobs = any(row.process.info.scheduler == "slurm" for gpu in gpus for row in gpu.rows)
     for source in snapshot.sources:
         if source.name == "slurm" and source.problem and in_jobs:
@@ -88,12 +90,21 @@ def _holder(row: Row) -> str:
 
 def _why_left_over(row: Row, scope: Scope) -> str:
     process = row.process
+    job_id = process.owner.job_id
+    if process.job_running is False:
+        return (
+            row.detail
+            if process.orphan_reason not in (None, "parent_died")
+            else "its job has ended"
+        )
+    if scope.ended_job and job_id.partition(".")[0] == scope.ended_job.partition(".")[0]:
+        return "its job is ending"
+    # Even when stopped or orphaned: schedulers suspend jobs, and clean up when they end.
+    if process.job_running and (process.info.job_verified or not scope.jobs_only):
+        return ""
     if process.orphan_reason not in (None, "parent_died"):
         return row.detail
-    if scope.ended_job and process.owner.job_id == scope.ended_job:
-        return "its job is ending"
-    # Even when stopped: schedulers suspend jobs on purpose.
-    if process.owner.job_id and (process.info.job_verified or not scope.jobs_only):
+    if job_id and not scope.jobs_only:
         return ""
     if process.stopped:
         return "stopped"

@@ -128,4 +128,5 @@ def _parse_process(row: dict[str, Any]) -> Process:
         _maybe(int, row["host_memory_bytes"]),
         _maybe(int, row["host_limit_bytes"]),
         _maybe(int, row["host_headroom_bytes"]),
+        _maybe(bool, row["job_running"]),
     )

@@ -6,7 +6,10 @@ import logging
 import os
 import socket
 import threading
+from http import HTTPStatus
 from pathlib import Path
+
+import bcrypt
 
 from gpumem_exporter.errors import UsageError
 from gpumem_exporter.web.settings import WebSettings, load_settings
@@ -14,6 +17,7 @@ from gpumem_exporter.web.settings import WebSettings, load_settings
 log = logging.getLogger(__name__)
 
 _BCRYPT_MAX_BYTES = 72
+_MAX_WAITING_TO_HASH = 8
 
 
 def _versions(files: tuple[Path, ...]) -> list[tuple[int, ...] | None]:
@@ -33,6 +37,7 @@ class Security:
         self._settings = load_settings(file)
         self._versions = _versions(self._settings.files)
         self._reloading, self._hashing = threading.Lock(), threading.Lock()
+        self._queue = threading.Semaphore(_MAX_WAITING_TO_HASH)
         self._secret = os.urandom(32)
         self._accepted: dict[bytes, bytes] = {}  # by user: a keyed digest, never the password
         self.uses_tls = self._settings.tls is not None
@@ -48,27 +53,30 @@ class Security:
     def headers(self) -> dict[str, str]:
         return self._settings.headers
 
-    def admits(self, authorization: bytes) -> bool:
+    def check(self, authorization: bytes) -> HTTPStatus:
         if not (hashes := self._current().password_hashes):
-            return True
+            return HTTPStatus.OK
         scheme, _, encoded = authorization.partition(b" ")
         try:
             user, _, password = base64.b64decode(encoded).partition(b":")
         except ValueError:
-            return False
+            return HTTPStatus.UNAUTHORIZED
         if scheme.lower() != b"basic":
-            return False
+            return HTTPStatus.UNAUTHORIZED
         # An unknown user costs as much as a known one, so timing gives no names away.
         expected = hashes.get(user) or next(iter(hashes.values()))
         digest = hmac.digest(self._secret, expected + password, "sha256")
-        if not hmac.compare_digest(self._accepted.get(user, b""), digest):
-            import bcrypt
-
-            with self._hashing:  # guessing may take one core, and no more
-                if not (bcrypt.checkpw(password[:_BCRYPT_MAX_BYTES], expected) and user in hashes):
-                    return False
-            self._accepted[user] = digest
-        return True
+        if hmac.compare_digest(self._accepted.get(user, b""), digest):
+            return HTTPStatus.OK
+        if not self._queue.acquire(blocking=False):
+            return HTTPStatus.TOO_MANY_REQUESTS
+        with self._hashing:  # guessing may take one core, and no more
+            matches = bcrypt.checkpw(password[:_BCRYPT_MAX_BYTES], expected)
+        self._queue.release()
+        if not (matches and user in hashes):
+            return HTTPStatus.UNAUTHORIZED
+        self._accepted[user] = digest
+        return HTTPStatus.OK
 
     def _current(self) -> WebSettings:
         with self._reloading:

@@ -72,8 +72,12 @@ class _Handler(socketserver.BaseRequestHandler):
         if request.method not in (b"GET", b"HEAD"):
             return refusal(HTTPStatus.METHOD_NOT_ALLOWED, ("Allow", "GET, HEAD"))
         security, credentials = self.server.security, dict(request.headers).get(b"authorization")
-        if security and route.needs_password and not security.admits(credentials or b""):
-            return refusal(HTTPStatus.UNAUTHORIZED, ("WWW-Authenticate", 'Basic realm="gpumem"'))
+        if (
+            security
+            and route.needs_password
+            and (status := security.check(credentials or b"")) != HTTPStatus.OK
+        ):
+            return refusal(status, ("WWW-Authenticate", 'Basic realm="gpumem"'))
         self.server.connections.mark(self.request, answering=True)
         try:
             return route.respond()

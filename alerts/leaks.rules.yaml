@@ -18,10 +18,10 @@ groups:
       - record: holder:gpumem_floor_bytes:min5m
         labels: {kind: gpu}
         expr: min_over_time(gpumem_process_memory_used_bytes{pid!="other"}[5m])
-      # Host RAM never stands quite still, so it is rounded to 16 MiB.
+      # Host RAM never stands quite still, so it is rounded to 64 MiB.
       - record: holder:gpumem_floor_bytes:min5m
         labels: {kind: host}
-        expr: round(min_over_time(gpumem_process_host_memory_bytes{pid!="other"}[5m]), 16 * 1024^2)
+        expr: round(min_over_time(gpumem_process_host_memory_bytes{pid!="other"}[5m]), 64 * 1024^2)
       - record: holder:gpumem_floor_bytes:min5m
         labels: {kind: workers}
         expr: min_over_time(workers:gpumem_memory_bytes:sum[5m])
@@ -54,8 +54,8 @@ groups:
       - record: holder:gpumem_floor_bytes:new_high
         expr: holder:gpumem_floor_bytes:mark and holder:gpumem_step_bytes:after_startup
 
-      # 3. Gains: the steps added up, in windows of seven lengths. The ranges stop 30 s short so
-      # that Prometheus 2 and 3 count the same samples.
+      # 3. Gains: the steps added up, in windows of seven lengths, if they come to more than 64 MiB.
+      # The ranges stop 30 s short so that Prometheus 2 and 3 count the same samples.
 
       - record: window:gpumem_length_seconds:value
         expr: |
@@ -68,25 +68,25 @@ groups:
           or label_replace(vector(12 * 3600), "window", "12h", "", "")
       - record: holder:gpumem_gain_bytes:sum
         labels: {window: 10m}
-        expr: sum_over_time(holder:gpumem_step_bytes:delta[9m30s]) > 8 * 1024^2
+        expr: sum_over_time(holder:gpumem_step_bytes:delta[9m30s]) > 64 * 1024^2
       - record: holder:gpumem_gain_bytes:sum
         labels: {window: 15m}
-        expr: sum_over_time(holder:gpumem_step_bytes:delta[14m30s]) > 8 * 1024^2
+        expr: sum_over_time(holder:gpumem_step_bytes:delta[14m30s]) > 64 * 1024^2
       - record: holder:gpumem_gain_bytes:sum
         labels: {window: 30m}
-        expr: sum_over_time(holder:gpumem_step_bytes:delta[29m30s]) > 8 * 1024^2
+        expr: sum_over_time(holder:gpumem_step_bytes:delta[29m30s]) > 64 * 1024^2
       - record: holder:gpumem_gain_bytes:sum
         labels: {window: 1h}
-        expr: sum_over_time(holder:gpumem_step_bytes:after_startup[59m30s]) > 8 * 1024^2
+        expr: sum_over_time(holder:gpumem_step_bytes:after_startup[59m30s]) > 64 * 1024^2
       - record: holder:gpumem_gain_bytes:sum
         labels: {window: 2h}
-        expr: sum_over_time(holder:gpumem_step_bytes:after_startup[119m30s]) > 8 * 1024^2
+        expr: sum_over_time(holder:gpumem_step_bytes:after_startup[119m30s]) > 64 * 1024^2
       - record: holder:gpumem_gain_bytes:sum
         labels: {window: 4h}
-        expr: sum_over_time(holder:gpumem_step_bytes:after_startup[239m30s]) > 8 * 1024^2
+        expr: sum_over_time(holder:gpumem_step_bytes:after_startup[239m30s]) > 64 * 1024^2
       - record: holder:gpumem_gain_bytes:sum
         labels: {window: 12h}
-        expr: sum_over_time(holder:gpumem_step_bytes:after_startup[719m30s]) > 8 * 1024^2
+        expr: sum_over_time(holder:gpumem_step_bytes:after_startup[719m30s]) > 64 * 1024^2
       # Three windows in a row. A holder that stood still in any of them has no "first" or "last".
       - record: holder:gpumem_gain_bytes:thirds
         labels: {third: middle}

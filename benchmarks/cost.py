@@ -85,7 +85,9 @@ def main(scrapes: int) -> None:
         if not all(holder.stdout.readline() for holder in holders):
             raise SystemExit("a CUDA process did not start")
         pids = {
-            name: stack.enter_context(running(command, env={**os.environ, "KUBERNETES_SERVICE_HOST": ""})).pid
+            name: stack.enter_context(
+                running(command, env={**os.environ, "KUBERNETES_SERVICE_HOST": ""})
+            ).pid
             for name, (command, _) in CONTENDERS.items()
         }
         ports = [port for _, port in CONTENDERS.values() if port]
@@ -105,8 +107,9 @@ def main(scrapes: int) -> None:
     print(f"{PROCESSES} processes, {scrapes} scrapes {INTERVAL} s apart")
     for name, used in after.items():
         print(
-            f"{name:25} {cpu[name] * 1000:6.1f} ms CPU a scrape (ours is {cpu[OURS] / cpu[name]:.3f}"
-            f" of it), PSS {used.pss_mib:.1f} MiB, RSS {used.rss_mib:.1f} MiB"
+            f"{name:25} {cpu[name] * 1000:6.1f} ms CPU a scrape",
+            f"(ours is {cpu[OURS] / cpu[name]:.3f} of it),",
+            f"PSS {used.pss_mib:.1f} MiB, RSS {used.rss_mib:.1f} MiB",
         )
 
 

@@ -20,12 +20,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import fleet_model
-import fleet_writer
-from fleet_model import MINUTES, Series
+from benchmarks import fleet_model, fleet_writer
+from benchmarks.fleet_model import MINUTES, Series
 
 ROOT = Path(__file__).resolve().parents[1]
-RULE_FILES = sorted(ROOT.glob("alerts/*.rules.yaml"), reverse=True)
+RULE_FILES = sorted(ROOT.glob("alerts/*.rules.yaml"))
+_WITH_A_PAST = [ROOT / "alerts/settings.rules.yaml", ROOT / "alerts/leaks.rules.yaml"]
 SCRAPE_SECONDS = 15
 EVALUATIONS = 3
 _NOW = MINUTES - 90  # the model's minute at which loading begins
@@ -138,10 +138,12 @@ def measure(gpus: int, scraped: Series, recorded: Series, slowest: int) -> None:
         rules = [rule for group in reports[-1] for rule in group["rules"]]
         if failed := [(rule["name"], rule["lastError"]) for rule in rules if "lastError" in rule]:
             raise SystemExit(f"rules failed: {failed}")
+        longest = statistics.median(max(g["evaluationTime"] for g in each) for each in reports)
         written = server.metric("prometheus_rule_group_last_evaluation_samples")
         print(
             f"{gpus} GPUs, {gpus * fleet_model.PROCESSES_PER_GPU} processes:",
             f"wall {statistics.median(walls):.2f} s ({min(walls):.2f} to {max(walls):.2f}),",
+            f"longest group {longest:.2f} s,",
             f"CPU {statistics.mean(cpus):.2f} s,",
             f"{written:.0f} samples written,",
             f"{sum(len(rule.get('alerts', ())) for rule in rules)} alerts,",
@@ -159,9 +161,7 @@ def main() -> None:
     parser.add_argument("--slowest", type=int, default=0, help="list so many of the slowest rules")
     options = parser.parse_args()
     scraped = fleet_model.scraped()
-    depths = fleet_model.look_back_minutes(RULE_FILES)
-    names = [name for name, depth in depths.items() if ":" in name and depth > 5]
-    recorded = fleet_model.recorded(_tool("promtool"), RULE_FILES, scraped, names)
+    recorded = fleet_model.recorded(_tool("promtool"), _WITH_A_PAST, scraped)
     for gpus in options.gpus:
         measure(gpus, scraped, recorded, options.slowest)
 

@@ -124,7 +124,7 @@ def look_back_minutes(rule_files: list[Path]) -> dict[str, int]:
     return depths
 
 
-def recorded(promtool: Path, rule_files: list[Path], inputs: Series, names: list[str]) -> Series:
+def recorded(promtool: Path, rule_files: list[Path], inputs: Series) -> Series:
     """Run the rules minute by minute. promtool prints their results as failed expectations."""
 
     def row(labels: Labels, values: dict[int, float]) -> dict[str, str]:
@@ -133,6 +133,9 @@ def recorded(promtool: Path, rule_files: list[Path], inputs: Series, names: list
         return {"series": f"{{{pairs}}}", "values": f"{text} stale"}
 
     groups = [g["name"] for file in rule_files for g in yaml.safe_load(file.read_text())["groups"]]
+    depths = look_back_minutes(rule_files)
+    names = [name for name, depth in depths.items() if ":" in name and depth > 5]
+    inputs = {labels: each for labels, each in inputs.items() if dict(labels)["__name__"] in depths}
     everything = f'{{__name__=~"{"|".join(names)}"}}'
     test = {
         "interval": "1m",

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterable
 from http.client import HTTPConnection
 
-from fleet_model import Labels
+from benchmarks.fleet_model import Labels
 
 STALE = struct.pack("<Q", 0x7FF0000000000002)
 _PLACEHOLDER = b"NODE"  # as long as what replaces it, so that the encoded lengths hold

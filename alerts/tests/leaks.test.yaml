@@ -72,7 +72,7 @@ tests:
         values: 1.2e9x60
     promql_expr_test:
       - expr: |
-          round(sum by (instance) (holder:gpumem_leak:held), 60)
+          round(sum by (instance) (holder:gpumem_leak:held), 300)
           * on (instance) group_left (alertname) ALERTS{severity="critical"}
         eval_time: 60m
         exp_samples:

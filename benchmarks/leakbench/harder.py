@@ -3,7 +3,7 @@
 import math
 import random
 
-from cases import DAY, Curve, minutes_to_oom, ramp
+from benchmarks.leakbench.cases import DAY, Curve, minutes_to_oom, ramp
 
 
 def until_full(curve: Curve) -> Curve:

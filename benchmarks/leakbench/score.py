@@ -16,10 +16,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import cases
-import harder
-import unseen
 import yaml
+
+from benchmarks.leakbench import cases, harder, unseen
 
 ROOT = Path(__file__).resolve().parents[2]
 LEAD_MINUTES = 10

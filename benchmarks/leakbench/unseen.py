@@ -6,8 +6,8 @@ They model mechanisms, where the others draw shapes. Don't tune the rules on the
 import math
 import random
 
-from cases import DAY, Curve, minutes_to_oom, ramp
-from harder import below_full, until_full
+from benchmarks.leakbench.cases import DAY, Curve, minutes_to_oom, ramp
+from benchmarks.leakbench.harder import below_full, until_full
 
 
 def _caching_allocator(r: random.Random, minutes: int, leak_per_minute: float) -> Curve:

@@ -7,9 +7,7 @@ recorded, as far back as any rule reads. Prometheus loads the rules and reports 
 import argparse
 import json
 import re
-import shutil
 import signal
-import socket
 import statistics
 import subprocess
 import tempfile
@@ -22,18 +20,14 @@ from typing import Any
 
 from benchmarks import fleet_model, fleet_writer
 from benchmarks.fleet_model import MINUTES, Series
+from tests.support.tools import ROOT, free_port, tool
 
-ROOT = Path(__file__).resolve().parents[1]
 RULE_FILES = sorted(ROOT.glob("alerts/*.rules.yaml"))
 _WITH_A_PAST = [ROOT / "alerts/settings.rules.yaml", ROOT / "alerts/leaks.rules.yaml"]
 SCRAPE_SECONDS = 15
 EVALUATIONS = 3
 _NOW = MINUTES - 90  # the model's minute at which loading begins
 _LEAST_HISTORY = 30
-
-
-def _tool(name: str) -> Path:
-    return Path(shutil.which(name, path=ROOT / ".tools/bin") or name)
 
 
 class Prometheus:
@@ -61,13 +55,12 @@ class Prometheus:
 
 @contextmanager
 def _prometheus() -> Iterator[Prometheus]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "prometheus.yaml")
         config.write_text("{}")
         command = [
-            str(_tool("prometheus")),
+            tool("prometheus"),
             f"--config.file={config}",
             f"--storage.tsdb.path={folder}/data",
             f"--web.listen-address={address}",
@@ -161,7 +154,7 @@ def main() -> None:
     parser.add_argument("--slowest", type=int, default=0, help="list so many of the slowest rules")
     options = parser.parse_args()
     scraped = fleet_model.scraped()
-    recorded = fleet_model.recorded(_tool("promtool"), _WITH_A_PAST, scraped)
+    recorded = fleet_model.recorded(tool("promtool"), _WITH_A_PAST, scraped)
     for gpus in options.gpus:
         measure(gpus, scraped, recorded, options.slowest)
 

@@ -124,7 +124,7 @@ def look_back_minutes(rule_files: list[Path]) -> dict[str, int]:
     return depths
 
 
-def recorded(promtool: Path, rule_files: list[Path], inputs: Series) -> Series:
+def recorded(promtool: str, rule_files: list[Path], inputs: Series) -> Series:
     """Run the rules minute by minute. promtool prints their results as failed expectations."""
 
     def row(labels: Labels, values: dict[int, float]) -> dict[str, str]:

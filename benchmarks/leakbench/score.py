@@ -5,7 +5,6 @@ import json
 import os
 import random
 import re
-import shutil
 import statistics
 import subprocess
 import tempfile
@@ -19,8 +18,8 @@ from typing import NamedTuple
 import yaml
 
 from benchmarks.leakbench import cases, harder, unseen
+from tests.support.tools import ROOT, tool
 
-ROOT = Path(__file__).resolve().parents[2]
 LEAD_MINUTES = 10
 BATCH = 84  # promtool lets a query hold 10,000 samples
 LATCH = {
@@ -84,8 +83,8 @@ def _first_firings(rules: list[Path], batch: list[tuple[int, cases.Case]]) -> li
         test_file.write_text(
             json.dumps({"rule_files": paths, "group_eval_order": groups, "tests": [test]})
         )
-        promtool = shutil.which("promtool", path=ROOT / ".tools/bin") or "promtool"
-        run = subprocess.run([promtool, "test", "rules", test_file], capture_output=True, text=True)
+        command = [tool("promtool"), "test", "rules", test_file]
+        run = subprocess.run(command, capture_output=True, text=True)
     output = run.stdout + run.stderr
     if "got:" not in output:
         raise SystemExit(output[-2000:])

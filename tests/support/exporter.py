@@ -96,8 +96,8 @@ class Exporter:
 
 
 @contextmanager
-def serving(folder, *arguments, env=None, config=None, prefix=(), command=COMMAND):
-    port = free_port()
+def serving(folder, *arguments, env=None, config=None, prefix=(), command=COMMAND, port=None):
+    port = port or free_port()
     flags = [*arguments, f"--web.listen-address=127.0.0.1:{port}"]
     if config is not None:
         (folder / f"config-{port}.yaml").write_text(config)

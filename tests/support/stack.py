@@ -13,6 +13,7 @@ import json
 import re
 import subprocess
 import threading
+import time
 import urllib.parse
 import urllib.request
 from contextlib import ExitStack, contextmanager
@@ -205,7 +206,15 @@ def stack(targets, folder, speed=60):
             # Not scaled in full: alerts expire after four of these, and a loaded machine stalls.
             "--rules.alert.resend-delay=2s",
         ]
-        collected.prometheus = servers.enter_context(_server(command, folder, "prometheus"))
-        # Prometheus takes five seconds to find its targets, which is hours at a high speed.
-        eventually(lambda: len(collected.query("up")) == len(nodes))
+        prometheus = servers.enter_context(ExitStack())
+
+        def restart():
+            prometheus.close()
+            collected.prometheus = prometheus.enter_context(_server(command, folder, "prometheus"))
+            # Prometheus takes five seconds to find its targets, which is hours at a high speed.
+            scraped = f"timestamp(up) > {time.time()}"
+            eventually(lambda: len(collected.query(scraped)) == len(nodes))
+
+        collected.restart_prometheus = restart
+        restart()
         yield collected

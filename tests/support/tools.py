@@ -12,8 +12,9 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def tool(name):
-    """A missing tool is a failure, never a skip."""
-    found = shutil.which(name, path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
+    """A missing tool is a failure, never a skip. $GPUMEM_TOOLS can hold other versions."""
+    folders = (os.environ.get("GPUMEM_TOOLS"), str(ROOT / ".tools/bin"), os.environ["PATH"])
+    found = shutil.which(name, path=os.pathsep.join(filter(None, folders)))
     assert found, f"{name} is not in .tools/bin or on PATH: see docs/development.md"
     return found
 

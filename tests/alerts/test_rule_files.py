@@ -1,0 +1,91 @@
+import re
+import subprocess
+
+import pytest
+import yaml
+
+from tests.support.stack import ALERTS, scaled
+from tests.support.tools import ROOT, tool
+
+RULE_FILES = sorted(ALERTS.glob("*.rules.yaml"))
+GROUPS = [group for file in RULE_FILES for group in yaml.safe_load(file.read_text())["groups"]]
+RULES = [rule for group in GROUPS for rule in group["rules"]]
+ALERT_RULES = {rule["alert"]: rule for rule in RULES if "alert" in rule}
+MANUAL = (ROOT / "docs/alerts.md").read_text()
+
+
+def succeeds(*command):
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_promtool_finds_nothing_to_lint():
+    succeeds(tool("promtool"), "check", "rules", "--lint=all", "--lint-fatal", *RULE_FILES)
+
+
+def test_vmalert_accepts_the_rules():
+    succeeds(tool("vmalert"), "-dryRun", *(f"-rule={file}" for file in RULE_FILES))
+
+
+@pytest.mark.parametrize("name", ["leaks", "holders", "health"])
+def test_rule_unit_tests(name):
+    succeeds(tool("promtool"), "test", "rules", ALERTS / f"tests/{name}.test.yaml")
+
+
+def test_alertmanager_accepts_the_example_receivers(tmp_path):
+    folder = ALERTS / "alertmanager"
+    config = yaml.safe_load((folder / "alertmanager.yaml").read_text())
+    config |= yaml.safe_load((folder / "receivers.example.yaml").read_text())
+    config["templates"] = [str(folder / name) for name in config["templates"]]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    succeeds(tool("amtool"), "check-config", tmp_path / "config.yaml")
+
+
+def test_every_alert_has_a_runbook_and_a_line_in_the_manual():
+    sections = re.findall(r"^## (\w+)$", (ROOT / "docs/runbooks.md").read_text(), re.M)
+    assert sorted(sections) == sorted(ALERT_RULES)
+    for name, rule in ALERT_RULES.items():
+        assert rule["annotations"]["runbook"] == f"runbooks.md#{name.lower()}"
+        assert {"summary", "description", "action", "dashboard"} <= set(rule["annotations"])
+        assert rule["labels"]["origin"] == "gpumem"
+        assert f"(runbooks.md#{name.lower()}) | {rule['labels']['severity']} |" in MANUAL
+
+
+def test_every_threshold_is_used_and_documented():
+    defined = {
+        r["labels"]["name"] for r in RULES if r.get("record") == "fleet:gpumem_setting:value"
+    }
+    used = {name for r in RULES for name in re.findall(r'value\{name="(\w+)"', r["expr"])}
+    assert used == defined
+    assert [name for name in defined if f"| `{name}` |" not in MANUAL] == []
+
+
+def test_rules_and_manual_name_only_series_that_exist():
+    exported = set(re.findall(r"`(gpumem_\w+)`", (ROOT / "docs/metrics.md").read_text()))
+    recorded = {rule.get("record") for rule in RULES}
+    text = yaml.safe_dump(RULES, width=10**6) + MANUAL + (ROOT / "docs/runbooks.md").read_text()
+    named = set(re.findall(r"(?:\b[a-z]+:)?gpumem_[\w:]*\w", text.replace("\\n", " ")))
+    assert named - exported - recorded == {"gpumem_idle"}  # a label
+
+
+def test_routes_name_only_alerts_that_exist():
+    routes = (ALERTS / "alertmanager/alertmanager.yaml").read_text()
+    patterns = {p for found in re.findall(r'alertname=~?"(.*?)"', routes) for p in found.split("|")}
+    assert [p for p in patterns if not any(re.fullmatch(p, name) for name in ALERT_RULES)] == []
+
+
+def test_a_group_reads_no_other_groups_results_but_the_settings():
+    def records(group):
+        return {rule.get("record") for rule in group["rules"]}
+
+    settings = records(next(group for group in GROUPS if group["name"] == "gpumem-settings"))
+    for group in GROUPS:
+        read = {
+            name for rule in group["rules"] for name in re.findall(r"\w+:\w+:\w+", rule["expr"])
+        }
+        assert read <= records(group) | settings
+
+
+def test_speeding_the_rules_up_leaves_no_duration_behind():
+    faster = re.sub(r'"\d+[mh][\w|]*"|window: \w+', "", yaml.safe_dump(scaled(GROUPS, 60)))
+    assert re.findall(r"(?:\[|offset |for: |interval: )\d+[dhms]\b", faster) == []

@@ -45,7 +45,7 @@ groups:
       - record: holder:gpumem_floor_bytes:mark
         expr: |
           holder:gpumem_floor_bytes:rising
-          and present_over_time(holder:gpumem_floor_bytes:min5m[1h] offset 15m)
+          and present_over_time(holder:gpumem_floor_bytes:min5m[15m] offset 15m)
       - record: holder:gpumem_floor_bytes:startup_mark
         expr: holder:gpumem_floor_bytes:rising unless holder:gpumem_floor_bytes:mark
       # Every process grows as it starts. Only the three shortest windows below need those steps.
@@ -134,15 +134,19 @@ groups:
         labels: {doubt: few_steps}
         expr: |
           sum without (third) (holder:gpumem_gain_bytes:thirds)
-          - holder:gpumem_gain_bytes_per_second:median * (15 * 60)
-          - 3 * (
-            label_replace(max_over_time(holder:gpumem_step_bytes:delta[30m]), "window", "10m", "", "")
-            or label_replace(max_over_time(holder:gpumem_step_bytes:delta[45m]), "window", "15m", "", "")
-            or label_replace(max_over_time(holder:gpumem_step_bytes:delta[90m]), "window", "30m", "", "")
-            or label_replace(max_over_time(holder:gpumem_step_bytes:after_startup[3h]), "window", "1h", "", "")
-            or label_replace(max_over_time(holder:gpumem_step_bytes:after_startup[6h]), "window", "2h", "", "")
-            or label_replace(max_over_time(holder:gpumem_step_bytes:after_startup[12h]), "window", "4h", "", "")
-            or label_replace(max_over_time(holder:gpumem_step_bytes:after_startup[12h]), "window", "12h", "", "")
+          - (
+            holder:gpumem_gain_bytes_per_second:median{window="10m"} * (15 * 60)
+              + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:delta[30m])
+            or holder:gpumem_gain_bytes_per_second:median{window="15m"} * (15 * 60)
+              + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:delta[45m])
+            or holder:gpumem_gain_bytes_per_second:median{window="30m"} * (15 * 60)
+              + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:delta[90m])
+            or holder:gpumem_gain_bytes_per_second:median{window="1h"} * (15 * 60)
+              + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:after_startup[3h])
+            or holder:gpumem_gain_bytes_per_second:median{window="2h"} * (15 * 60)
+              + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:after_startup[6h])
+            or holder:gpumem_gain_bytes_per_second:median{window=~"4h|12h"} * (15 * 60)
+              + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:after_startup[12h])
           )
       # A burst is not a trend: take the slowest window's pace for all three.
       - record: holder:gpumem_expected_growth_bytes:bound

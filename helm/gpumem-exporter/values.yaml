@@ -36,6 +36,8 @@ mig: false
 privileged: false
 # The node's accounts, mounted read-only for the `user` label. Empty to mount nothing.
 hostPasswd: /etc/passwd
+# The node's cgroups, mounted read-only for what is left under a pod's memory limit. Empty to mount nothing.
+hostCgroups: /sys/fs/cgroup
 
 hostNetwork: false
 port: 19835
@@ -81,6 +83,8 @@ prometheusRule:
   labels: {}
   # All are on. To turn one off: {GPUIdleHolder: false}
   alerts: {}
+  # How long an alert's condition must hold: {GPUIdleHolder: 7h}
+  for: {}
   # By their names in alerts/settings.rules.yaml: {leak_page_seconds: 7200}
   thresholds: {}
   # Processes that are meant to wait, each by its labels: [{namespace: serving}]. Values are regular

@@ -137,14 +137,23 @@ def test_pids_from_outside_its_namespace_make_it_blind_not_orphaned(driver, serv
     assert run("check", "--timeout=30", env=driver.environment).returncode == 2
 
 
-def test_a_containers_id_and_memory_limit_come_from_its_cgroup(driver, serve, puppet):
-    container_id = "c0ffee00" * 8
+IN_A_CGROUP_NAMESPACE = (
+    "sh",
+    "-c",
+    'own=/sys/fs/cgroup/memory/pods/own; mkdir -p $own; echo $$ >$own/cgroup.procs; exec "$@"',
+    *("sh", "unshare", "--cgroup"),
+)
+
+
+@pytest.mark.parametrize("prefix", [(), IN_A_CGROUP_NAMESPACE])
+def test_a_containers_id_and_memory_limit_come_from_its_cgroup(driver, serve, puppet, prefix):
+    container_id = f"c0ffee0{len(prefix)}" * 8
     (group := Path("/sys/fs/cgroup/memory/docker", container_id)).mkdir(parents=True)
     (group / "memory.limit_in_bytes").write_text(str(512 * MIB))
     (group / "cgroup.procs").write_text(str((child := puppet()).pid))
     child.do("len(ballast := b'x' * (200 << 20))")
     driver.charge(child.pid, 100)
-    exporter = serve()
+    exporter = serve(prefix=prefix)
     scrape = exporter.scrape()
     assert scrape.labels("process_info")["container_id"] == container_id
     assert scrape.value("process_host_memory_limit_bytes") == 512 * MIB

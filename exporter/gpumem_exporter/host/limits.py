@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -56,10 +57,16 @@ class CgroupLimits:
         return found
 
     def _limited(self, path: str) -> list[_Level]:
-        # In a container the mount shows only its own group, whose limit is not the process's.
-        if not path or ".." in path.split("/") or not os.path.isdir(self._mount / path):
+        hierarchy, _, below = path.partition("/")
+        if below.startswith(".."):
+            # In a cgroup namespace, as in most pods, paths start at our own group.
+            own = _own_group(self._mount / hierarchy)
+            below = os.path.normpath(own / below) if own else ".."
+            path = f"{hierarchy}/{below}"
+        # A container's own mount shows only its own group, whose limit is not the process's.
+        if not path or below.startswith("..") or not os.path.isdir(self._mount / path):
             return []
-        files = _V1 if path.startswith("memory") else _V2
+        files = _V1 if hierarchy == "memory" else _V2
         levels = []
         for level in (Path(path), *Path(path).parents):
             try:
@@ -69,6 +76,15 @@ class CgroupLimits:
             if limit < _UNLIMITED:
                 levels.append(_Level(self._mount / level, files, limit))
         return levels
+
+
+@cache
+def _own_group(root: Path) -> Path | None:
+    for folder, _, _ in os.walk(root):
+        with suppress(OSError):  # removed since
+            if str(os.getpid()) in Path(folder, "cgroup.procs").read_text().split():
+                return Path(folder).relative_to(root)
+    return None
 
 
 def _room(level: _Level) -> MemoryLimit | None:

@@ -61,6 +61,9 @@ spec:
             {{- if .Values.hostPasswd }}
             - --path.passwd=/host/passwd
             {{- end }}
+            {{- if .Values.hostCgroups }}
+            - --path.cgroupfs=/host/cgroup
+            {{- end }}
           env:
             - name: NODE_NAME
               valueFrom:
@@ -97,6 +100,9 @@ spec:
             {{- if .Values.hostPasswd }}
             - {name: passwd, mountPath: /host/passwd, readOnly: true}
             {{- end }}
+            {{- if .Values.hostCgroups }}
+            - {name: cgroups, mountPath: /host/cgroup, readOnly: true}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -114,6 +120,10 @@ spec:
         {{- with .Values.hostPasswd }}
         - name: passwd
           hostPath: {path: {{ quote . }}, type: File}
+        {{- end }}
+        {{- with .Values.hostCgroups }}
+        - name: cgroups
+          hostPath: {path: {{ quote . }}, type: Directory}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

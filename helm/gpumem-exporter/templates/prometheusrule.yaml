@@ -40,6 +40,9 @@ or gpumem_process_memory_used_bytes{ {{- join ", " $matchers -}} }
     {{- range $rule := $group.rules }}
       {{- if $rule.alert }}
         {{- $alerts = append $alerts $rule.alert }}
+        {{- with get ($values.for | default dict) $rule.alert }}
+          {{- $_ := set $rule "for" . }}
+        {{- end }}
         {{- range $label, $text := $values.alertLabels }}
           {{- if hasKey $rule.labels $label }}
             {{- fail (printf "prometheusRule.alertLabels can't set %s: the alerts have their own, which the routes rely on" $label) }}
@@ -72,6 +75,7 @@ or gpumem_process_memory_used_bytes{ {{- join ", " $matchers -}} }
   {{- end }}
 {{- end }}
 {{- include "gpumem.rejectUnknown" (dict "path" "prometheusRule.alerts" "given" $values.alerts "known" $alerts) }}
+{{- include "gpumem.rejectUnknown" (dict "path" "prometheusRule.for" "given" $values.for "known" $alerts) }}
 {{- include "gpumem.rejectUnknown" (dict "path" "prometheusRule.thresholds" "given" $values.thresholds "known" $thresholds) }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

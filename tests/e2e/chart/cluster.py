@@ -104,6 +104,7 @@ def start_workload():
         "image": "localhost/busybox:local",
         "imagePullPolicy": "Never",
         "command": ["sleep", "86401"],
+        "resources": {"limits": {"memory": "64Mi"}},
     }
     pod = {
         "containers": [container],

@@ -107,6 +107,9 @@ def test_by_default_it_is_locked_down_and_still_does_its_work(release, workload)
     assert (status["NoNewPrivs"], status["Seccomp"]) == (["1"], ["2"])
     assert os.statvfs(f"/proc/{cluster.exporter_pid()}/root/").f_flag & os.ST_RDONLY
 
+    headroom = release.scrape().value("process_host_memory_headroom_bytes", pid=workload[1])
+    assert 48 * MIB < headroom < 64 * MIB
+
     def permissions(account):
         who = f"--as=system:serviceaccount:{NAMESPACE}:{account}"
         return {

@@ -51,6 +51,12 @@ def test_each_alert_has_a_switch():
     assert all(group["rules"] for group in mixed)
 
 
+def test_an_alert_can_be_made_to_wait_longer():
+    changed = rules(groups(**{"for": {"GPUIdleHolder": "7h"}}), "alert")
+    (different,) = [rule for rule in changed if rule not in rules(SHIPPED, "alert")]
+    assert (different["alert"], different["for"]) == ("GPUIdleHolder", "7h")
+
+
 def test_thresholds_and_exemptions_change_what_prometheus_records(tmp_path):
     changed = groups(
         thresholds={"idle_bytes": 8 * 2**30, "leak_page_seconds": "2 * 3600", "stopped_bytes": 0},

@@ -55,8 +55,8 @@ def test_confirm_holders_leaves_apparmor_where_kubernetes_has_the_field():
     assert "appArmorProfile" not in context("1.29.0")
 
 
-def test_without_host_accounts_nothing_of_the_node_is_mounted():
-    spec = json.dumps(pod_spec({"hostPasswd": ""}))
+def test_without_host_accounts_and_cgroups_nothing_of_the_node_is_mounted():
+    spec = json.dumps(pod_spec({"hostPasswd": "", "hostCgroups": ""}))
     assert "hostPath" not in spec
     assert "passwd" not in spec
 

@@ -114,16 +114,20 @@ groups:
           runbook: runbooks.md#gpumemexporterdown
 
       - alert: GPUMemExporterBlind
-        expr: max without (gpu, gpu_uuid) (max_over_time(gpumem_device_blind[5m])) == 1
+        expr: |
+          max without (gpu, gpu_uuid) (max_over_time(gpumem_device_blind[5m])) == 1
+          or ignoring (source) last_over_time(gpumem_source_success{source="driver_processes"}[5m]) == 0
         for: 15m
         labels: {severity: warning, origin: gpumem}
         annotations:
           summary: The exporter on {{ or $labels.node $labels.instance }} can't see who holds GPU memory
           description: >-
-            Memory is in use, but the host's processes are hidden from it. Leaks, idle holders and
-            orphans on this node go unnoticed.
+            {{ if $labels.source }}The driver does not list a GPU's processes to it.
+            {{- else }}Memory is in use, but the host's processes are hidden from it.{{ end }}
+            Leaks, idle holders and orphans there go unnoticed.
           action: >-
-            Run it in the host's PID namespace, with `hostPID: true` or `docker run --pid=host`, and
-            with a /proc that does not hide other users.
+            {{ if $labels.source }}Run `gpumem-exporter who` on {{ or $labels.node $labels.instance }} for the cause.
+            {{- else }}Run it in the host's PID namespace, with `hostPID: true` or `docker run --pid=host`,
+            and with a /proc that does not hide other users.{{ end }}
           dashboard: *node_dashboard
           runbook: runbooks.md#gpumemexporterblind

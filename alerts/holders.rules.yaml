@@ -97,10 +97,11 @@ groups:
             {{- with $labels.job_id }}, job {{ . }}{{ with $labels.job_name }} ({{ . }}){{ end }}{{ end }}
           action: >-
             Run `gpumem-exporter who` on {{ or $labels.node $labels.instance }}, then
-            `{{ with printf "gpumem_process_holder_info{instance=%q, pid=%q}" $labels.instance $labels.pid | query -}}
-            kill{{ range sortByLabel "holder_pid" . }} {{ .Labels.holder_pid }}{{ end }}
-            {{- else }}{{ if eq $labels.reason "owner_dead" }}sudo fuser -v /dev/nvidia*
-            {{- else }}kill {{ if eq $labels.reason "zombie" }}-KILL {{ end }}{{ $labels.pid }}{{ end }}{{ end }}`
+            {{ $holders := printf "gpumem_process_holder_info{instance=%q, pid=%q}" $labels.instance $labels.pid | query -}}
+            `{{ if eq $labels.reason "zombie" }}kill -KILL {{ $labels.pid }}
+            {{- else if ne $labels.reason "owner_dead" }}kill {{ $labels.pid }}
+            {{- else if $holders }}kill{{ else }}sudo fuser -v /dev/nvidia*{{ end }}
+            {{- range sortByLabel "holder_pid" $holders }} {{ .Labels.holder_pid }}{{ end }}`
           dashboard: &gpu_dashboard >-
             d/gpumem-gpu?var-instance={{ $labels.instance | urlquery }}&var-gpu_uuid={{ $labels.gpu_uuid | urlquery }}
           runbook: runbooks.md#gpuorphanedprocess

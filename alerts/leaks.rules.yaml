@@ -251,6 +251,13 @@ groups:
               holder:gpumem_growth_bytes_per_second:sustained{kind="host"}
             ) / 4
           )
+          unless (
+            holder:gpumem_growth_bytes_per_second:sustained{kind="host"}
+            < on (instance) group_left
+            max by (instance) (holder:gpumem_growth_bytes_per_second:sustained{kind="host"}) / 4
+            and holder:gpumem_time_left_seconds:min{kind="host"}
+            == ignoring (limited_by) holder:gpumem_time_left_seconds:by_limit{limited_by="node"}
+          )
       # A page: the growth to be expected does not fit, and the end is near.
       - record: holder:gpumem_leak:seen
         labels: {severity: critical}
@@ -336,7 +343,7 @@ groups:
             {{- with $labels.job_id }}, job {{ . }}{{ with $labels.job_name }} ({{ . }}){{ end }}{{ end }}
           action: &restart >-
             Run `gpumem-exporter who` on {{ or $labels.node $labels.instance }}. Have the owner save
-            their work, then restart it:
+            their work, then end it{{ if not $labels.workload }} and start it again{{ end }}:
             `{{ if $labels.pod }}kubectl -n {{ $labels.namespace }} delete pod {{ $labels.pod }}
             {{- else }}kill {{ $labels.pid }}{{ end }}`
           dashboard: &process_dashboard >-

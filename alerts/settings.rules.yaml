@@ -1,4 +1,5 @@
-# Every threshold of the other rule files. Edit the numbers here and reload Prometheus.
+# The sizes and times left at which the other rule files alert. Edit the numbers here and reload
+# Prometheus. How long a condition must hold is each alert's `for`.
 # The other groups read the latest value, so a change takes effect within two minutes.
 groups:
   - name: gpumem-settings

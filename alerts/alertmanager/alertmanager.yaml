@@ -14,11 +14,18 @@ route:
       group_interval: 30m
       repeat_interval: 24h
       routes:
-        # A GPU that falls off the bus raises both, and the wait lets the second silence the first.
+        # A GPU that falls off the bus raises both, three minutes apart. The wait makes one page.
         - matchers: ['alertname=~"GPULost|GPUXidHardwareFault"']
           receiver: gpumem-page
           group_by: [instance]
-          group_wait: 2m
+          group_wait: 4m
+          group_interval: 15m
+          repeat_interval: 4h
+        # Outside pods and jobs, only the node tells two of a user's leaks apart.
+        - matchers: ['severity="critical"', 'namespace=""', 'job_id=""']
+          receiver: gpumem-page
+          group_by: [alertname, user, instance]
+          group_wait: 1m
           group_interval: 15m
           repeat_interval: 4h
         - matchers: ['severity="critical"']

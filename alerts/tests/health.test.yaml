@@ -70,8 +70,13 @@ tests:
       - {series: 'gpumem_device_blind{instance="a", gpu="0"}', values: 1x15}
       - {series: 'gpumem_device_blind{instance="a", gpu="1"}', values: 1x15}
       - {series: 'gpumem_device_blind{instance="b", gpu="0"}', values: 0x15}
+      - {series: 'gpumem_source_success{instance="a", source="driver_processes"}', values: 0x15}
+      - {series: 'gpumem_source_success{instance="b", source="driver_processes"}', values: 1x15}
+      - {series: 'gpumem_source_success{instance="unlisted", source="driver_processes"}', values: 0x15}
     promql_expr_test:
       - {<<: *silent, eval_time: 14m}
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 15m
-        exp_samples: [{labels: '{alertname="GPUMemExporterBlind", instance="a"}', value: 1}]
+        exp_samples:
+          - {labels: '{alertname="GPUMemExporterBlind", instance="a"}', value: 1}
+          - {labels: '{alertname="GPUMemExporterBlind", instance="unlisted"}', value: 1}

@@ -79,6 +79,26 @@ tests:
           - {labels: '{alertname="HostMemoryLeak", instance="limited"}', value: 600}
           - {labels: '{alertname="HostMemoryLeak", instance="unlimited"}', value: 1200}
 
+  - name: a slow neighbour is not paged for the node's RAM, but is for a limit of its own
+    interval: 1m
+    input_series:
+      - series: gpumem_process_host_memory_bytes{instance="a", pid="1", pod="fast"}
+        values: 1e9+600e6x90
+      - series: gpumem_process_host_memory_bytes{instance="a", pid="2", pod="slow"}
+        values: 1e9+60e6x90
+      - series: gpumem_process_host_memory_bytes{instance="a", pid="3", pod="limited"}
+        values: 1e9+60e6x90
+      - series: gpumem_process_host_memory_headroom_bytes{instance="a", pid="3", pod="limited"}
+        values: 5.7e9-60e6x90
+      - series: gpumem_host_memory_available_bytes{instance="a"}
+        values: 75e9-720e6x90
+    promql_expr_test:
+      - expr: count by (alertname, pod) (ALERTS)
+        eval_time: 90m
+        exp_samples:
+          - {labels: '{alertname="HostMemoryLeak", pod="fast"}', value: 1}
+          - {labels: '{alertname="HostMemoryLeak", pod="limited"}', value: 1}
+
   - name: a pool that levels off near the top gets a headroom warning, a preallocation nothing
     interval: 1m
     input_series:

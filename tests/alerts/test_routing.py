@@ -9,6 +9,7 @@ import pytest
 from tests.support.stack import alertmanager
 from tests.support.tools import eventually
 
+SPEED = 20
 PAGES = {"GPUMemoryLeak", "GPUMemoryLeakWorkers", "HostMemoryLeak", "GPULost"}
 PAGES |= {"GPUXidHardwareFault"}
 HOSTILE = "<!channel> <http://127.0.0.1|x> {{ .Status }}"
@@ -38,6 +39,13 @@ def alert(name, instance, text="text", **labels):
     }
 
 
+def post(running, alerts):
+    url = f"http://{running.alertmanager}/api/v2/alerts"
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(url, json.dumps(alerts).encode(), headers)
+    urllib.request.urlopen(request).close()
+
+
 @pytest.fixture(scope="module")
 def sent(tmp_path_factory):
     alerts = [
@@ -49,12 +57,12 @@ def sent(tmp_path_factory):
     for cause, effect in ONE_CAUSE:
         alerts += [alert(cause, cause + effect), alert(effect, cause + effect)]
         alerts.append(alert(effect, f"elsewhere-{cause}{effect}"))
-    with alertmanager(tmp_path_factory.mktemp("routing"), speed=30) as running:
-        url = f"http://{running.alertmanager}/api/v2/alerts"
-        headers = {"Content-Type": "application/json"}
-        urllib.request.urlopen(
-            urllib.request.Request(url, json.dumps(alerts).encode(), headers)
-        ).close()
+    alerts += [alert("GPUMemoryLeak", f"bare{n}", user="root") for n in range(2)]
+    alerts.append(alert("GPUXidHardwareFault", "off-the-bus"))
+    with alertmanager(tmp_path_factory.mktemp("routing"), SPEED) as running:
+        post(running, alerts)
+        time.sleep(3 * 60 / SPEED)
+        post(running, [alert("GPULost", "off-the-bus")])
         eventually(lambda: len(running.notified()) >= len(alerts) - len(ONE_CAUSE), timeout=60)
         time.sleep(2)  # for any that should not come
         yield running
@@ -68,6 +76,16 @@ def test_a_job_of_64_ranks_is_one_page_and_another_job_is_another(sent):
     assert message["text"].count("action ranks") == 5
     for field in ("description", "owner", "dashboard", "runbook"):
         assert f"{field} ranks" in message["text"]
+
+
+def test_one_users_leaks_on_two_bare_hosts_are_two_pages(sent):
+    groups = [each["groupLabels"] for each in sent.notifications]
+    assert sorted(g["instance"] for g in groups if g.get("user") == "root") == ["bare0", "bare1"]
+
+
+def test_a_gpu_that_falls_off_the_bus_pages_once(sent):
+    labels = [each["labels"] for each in sent.notified()]
+    assert [it["alertname"] for it in labels if it["instance"] == "off-the-bus"] == ["GPULost"]
 
 
 def test_only_critical_alerts_page(sent):

@@ -3,6 +3,9 @@
 # One detector watches three kinds of holder: a process on a GPU (kind="gpu"), a process's host RAM
 # (kind="host"), and the workers of one job on a GPU, added up (kind="workers"). The rules read
 # each other's results, so keep them in one group, in this order.
+#
+# Prometheus searches for all of a query's series as far back as any part of it looks, so rules
+# that look far back read few series.
 groups:
   - name: gpumem-leaks
     interval: 1m
@@ -130,24 +133,38 @@ groups:
       # The first two also excuse 15 minutes' worth, which loading a model can explain.
 
       # A pool grows in a few steps: excuse three of the largest.
+      - record: holder:gpumem_excused_bytes:few_steps
+        labels: {window: 10m}
+        expr: |
+          holder:gpumem_gain_bytes_per_second:median{window="10m"} * (15 * 60)
+          + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:delta[30m])
+      - record: holder:gpumem_excused_bytes:few_steps
+        labels: {window: 15m}
+        expr: |
+          holder:gpumem_gain_bytes_per_second:median{window="15m"} * (15 * 60)
+          + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:delta[45m])
+      - record: holder:gpumem_excused_bytes:few_steps
+        labels: {window: 30m}
+        expr: |
+          holder:gpumem_gain_bytes_per_second:median{window="30m"} * (15 * 60)
+          + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:delta[90m])
+      - record: holder:gpumem_excused_bytes:few_steps
+        labels: {window: 1h}
+        expr: |
+          holder:gpumem_gain_bytes_per_second:median{window="1h"} * (15 * 60)
+          + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:after_startup[3h])
+      - record: holder:gpumem_excused_bytes:few_steps
+        labels: {window: 2h}
+        expr: |
+          holder:gpumem_gain_bytes_per_second:median{window="2h"} * (15 * 60)
+          + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:after_startup[6h])
+      - record: holder:gpumem_excused_bytes:few_steps
+        expr: |
+          holder:gpumem_gain_bytes_per_second:median{window=~"4h|12h"} * (15 * 60)
+          + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:after_startup[12h])
       - record: holder:gpumem_expected_growth_bytes:bound
         labels: {doubt: few_steps}
-        expr: |
-          sum without (third) (holder:gpumem_gain_bytes:thirds)
-          - (
-            holder:gpumem_gain_bytes_per_second:median{window="10m"} * (15 * 60)
-              + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:delta[30m])
-            or holder:gpumem_gain_bytes_per_second:median{window="15m"} * (15 * 60)
-              + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:delta[45m])
-            or holder:gpumem_gain_bytes_per_second:median{window="30m"} * (15 * 60)
-              + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:delta[90m])
-            or holder:gpumem_gain_bytes_per_second:median{window="1h"} * (15 * 60)
-              + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:after_startup[3h])
-            or holder:gpumem_gain_bytes_per_second:median{window="2h"} * (15 * 60)
-              + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:after_startup[6h])
-            or holder:gpumem_gain_bytes_per_second:median{window=~"4h|12h"} * (15 * 60)
-              + ignoring (window) group_left 3 * max_over_time(holder:gpumem_step_bytes:after_startup[12h])
-          )
+        expr: sum without (third) (holder:gpumem_gain_bytes:thirds) - holder:gpumem_excused_bytes:few_steps
       # A burst is not a trend: take the slowest window's pace for all three.
       - record: holder:gpumem_expected_growth_bytes:bound
         labels: {doubt: burst}
@@ -267,12 +284,12 @@ groups:
             (holder:gpumem_expected_growth_bytes:min and holder:gpumem_growth_bytes_per_second:best_window)
             > ignoring (window) group_left holder:gpumem_room_bytes:share
           )
-      # A warning: six hours or more of growth that is not slowing, at least a thirtieth of the
-      # room, and beyond yesterday's mark by three hours' worth, which a daily cycle is not.
-      - record: holder:gpumem_leak:seen
-        labels: {severity: warning}
+      # A warning: six hours or more of growth that is not slowing, and at least a thirtieth of the
+      # room. The value is what it holds, less three hours' worth.
+      - record: holder:gpumem_memory_bytes:creeping
         expr: |
-          holder:gpumem_time_left_seconds:min < scalar(max(fleet:gpumem_setting:value{name="leak_warning_seconds"}))
+          holder:gpumem_memory_bytes:gaining - holder:gpumem_growth_bytes_per_second:sustained * (3 * 3600)
+          and holder:gpumem_time_left_seconds:min < scalar(max(fleet:gpumem_setting:value{name="leak_warning_seconds"}))
           and ignoring (window) (
             30 * holder:gpumem_expected_growth_bytes:min{window=~"2h|4h|12h"}
             > ignoring (window) group_left holder:gpumem_room_bytes:share
@@ -280,10 +297,12 @@ groups:
             holder:gpumem_expected_growth_bytes:bound{doubt="slowing"}
             > ignoring (window, doubt) group_left holder:gpumem_room_bytes:share
           )
-          unless
-          holder:gpumem_memory_bytes:gaining
-          - max_over_time(holder:gpumem_floor_bytes:new_high[1d] offset 12h)
-          < holder:gpumem_growth_bytes_per_second:sustained * (3 * 3600)
+      # That must be beyond yesterday's mark, which a daily cycle is not.
+      - record: holder:gpumem_leak:seen
+        labels: {severity: warning}
+        expr: |
+          holder:gpumem_memory_bytes:creeping
+          unless holder:gpumem_memory_bytes:creeping < max_over_time(holder:gpumem_floor_bytes:new_high[1d] offset 12h)
       # Both are held, so that they don't flap between steps or while the exporter is away, until
       # the holder is known to be gone. The value is the latest time left.
       - record: holder:gpumem_leak:held

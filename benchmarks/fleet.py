@@ -1,7 +1,7 @@
 """Time one evaluation of all the rules, in real Prometheus, on a simulated fleet.
 
 The rules first run over 38 hours of four nodes. Those nodes are then copied, with what the rules
-recorded, as far back as any rule reads. Prometheus loads the rules and reports their times.
+recorded, as far back as any query searches. Prometheus loads the rules and reports their times.
 """
 
 import argparse

@@ -112,15 +112,22 @@ def scraped() -> Series:
     return series
 
 
+def _minutes(duration: str) -> int:
+    parts = re.findall(r"(\d+)([dhms])", duration)
+    return sum(int(count) * _SECONDS[unit] for count, unit in parts) // 60
+
+
 def look_back_minutes(rule_files: list[Path]) -> dict[str, int]:
-    """How far back the rules read each metric."""
+    """How far back Prometheus searches for each metric: as far as any query with it looks."""
     depths: dict[str, int] = defaultdict(int)
-    selector = r"([\w:]*gpumem[\w:]*)(?:\{[^}]*\})?(?:\[(\w+)\])?(?: offset (\w+))?"
-    for file in rule_files:
-        for name, span, offset in re.findall(selector, file.read_text()):
-            parts = re.findall(r"(\d+)([dhms])", span + offset)
-            minutes = sum(int(count) * _SECONDS[unit] for count, unit in parts) // 60
-            depths[name] = max(depths[name], minutes + 5)
+    selector = r"([\w:]*gpumem[\w:]*)(?:\{[^}]*\}|%s)?(?:\[(\w+)\])?(?: offset (\w+))?"
+    groups = [group for file in rule_files for group in yaml.safe_load(file.read_text())["groups"]]
+    for rule in (rule for group in groups for rule in group["rules"]):
+        for query in (rule["expr"], *"".join(rule.get("annotations", {}).values()).split("{{")):
+            found = re.findall(selector, query)
+            deepest = max((_minutes(span + offset) for _, span, offset in found), default=0)
+            for name, _, _ in found:
+                depths[name] = max(depths[name], deepest + 5)
     return depths
 
 
@@ -136,7 +143,7 @@ def recorded(promtool: str, rule_files: list[Path], inputs: Series) -> Series:
     depths = look_back_minutes(rule_files)
     names = [name for name, depth in depths.items() if ":" in name and depth > 5]
     inputs = {labels: each for labels, each in inputs.items() if dict(labels)["__name__"] in depths}
-    everything = f'{{__name__=~"{"|".join(names)}"}}'
+    everything = f'{{__name__=~"{"|".join(names)}", instance!=""}}'
     test = {
         "interval": "1m",
         "input_series": [row(labels, values) for labels, values in inputs.items()],
@@ -152,8 +159,6 @@ def recorded(promtool: str, rule_files: list[Path], inputs: Series) -> Series:
         raise SystemExit(f"promtool recorded nothing:\n{(run.stdout + run.stderr)[-2000:]}")
     by_text: dict[str, dict[int, float]] = defaultdict(dict)
     for moment, samples in results:
-        parts = re.findall(r"(\d+)([dhms])", moment)
-        minute = sum(int(count) * _SECONDS[unit] for count, unit in parts) // 60
         for text, value in re.findall(r"\{(.*?)\} ([^,]+)", samples):
-            by_text[text][minute] = float(value)
+            by_text[text][_minutes(moment)] = float(value)
     return {tuple(re.findall(r'(\w+)="(.*?)"', text)): values for text, values in by_text.items()}

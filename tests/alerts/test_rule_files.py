@@ -86,6 +86,15 @@ def test_a_group_reads_no_other_groups_results_but_the_settings():
         assert read <= records(group) | settings
 
 
+def test_no_rule_joins_or_sums_across_nodes_so_that_they_shard():
+    for rule in RULES:
+        # Thresholds and window lengths are constants, which every shard records.
+        expr = re.sub(r"max\(fleet:|on \(window\) group_left max by \(window\)", "", rule["expr"])
+        for word, labels in re.findall(r"\b(on|by|ignoring|without) \((.*?)\)", expr):
+            assert ("instance" in labels.split(", ")) == (word in ("on", "by")), rule["expr"]
+        assert not re.search(r"\b(sum|min|max|avg|count|group|topk|quantile)\(", expr), expr
+
+
 def test_speeding_the_rules_up_leaves_no_duration_behind():
     faster = re.sub(r'"\d+[mh][\w|]*"|window: \w+', "", yaml.safe_dump(scaled(GROUPS, 60)))
     assert re.findall(r"(?:\[|offset |for: |interval: )\d+[dhms]\b", faster) == []

@@ -120,7 +120,7 @@ def load(file: Path) -> Value:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{file}{line}: not valid YAML: {error.problem}") from error
     except yaml.reader.ReaderError as error:
-        cause = f"not UTF-8 text: {error.reason} at position {error.position}"
+        cause = f"not UTF-8 text: {error.reason} at position {error.position}; save it as UTF-8"
         raise UsageError(f"{file}: {cause}") from error
     first, *others = [document for document in documents if document] or [Value(file, "", None)]
     if others:

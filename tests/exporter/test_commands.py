@@ -46,6 +46,8 @@ def test_version_and_help():
         (["--config.file", "/no/such.yaml"], "/no/such.yaml: No such file"),
         (["--path.passwd", "/no/such"], "/no/such is not a file"),
         (["demo", "--speed", "nan"], "no number from 1"),
+        (["--config.file", "any.yaml", "demo"], "the demo reads no --config.file"),
+        (["who", "--url", "https://a:secret@127.0.0.1:1"], "--url 127.0.0.1:1: a login in"),
         (["check", "--gpus", ""], "no GPU is named"),
     ],
 )

@@ -70,6 +70,14 @@ def secured(serve, web_file):
     return start
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"), [(TLS, "https://"), (users("secret"), "password")], ids=["TLS", "password"]
+)
+def test_who_says_what_a_secured_exporter_wants(text, cause, secured):
+    result = run("who", "--url", f"127.0.0.1:{secured(text).port}")
+    assert (result.returncode, cause in result.stderr) == (2, True), result
+
+
 def test_routes_and_methods(serve):
     exporter = serve()
     assert request(exporter, "/metrics?x=1").headers["Content-Type"].startswith("text/plain")

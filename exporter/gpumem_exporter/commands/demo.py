@@ -8,6 +8,7 @@ from gpumem_exporter.cli import INCIDENTS
 from gpumem_exporter.commands.serving import hold_signals, listen, serve
 from gpumem_exporter.config import ProcessesConfig
 from gpumem_exporter.demo.simulation import Simulation
+from gpumem_exporter.errors import UsageError
 from gpumem_exporter.tracking.monitor import Monitor
 from gpumem_exporter.views.verdicts import SIMULATED_NOTICE
 
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 def run(options: Namespace) -> int:
+    if options.config_file:
+        raise UsageError("the demo reads no --config.file; to check one, give it to `who`")
     hold_signals()
     simulation = Simulation(options.incident or INCIDENTS, time.time(), options.speed)
     simulation.warm_up()

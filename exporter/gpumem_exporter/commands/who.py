@@ -23,7 +23,7 @@ def run(options: Namespace) -> int:
     config = without_grace(load_config(options.config_file))
     served, why_not = ask_exporter(options.url, _EXPORTER_SECONDS)
     if options.url and not served:
-        raise UsageError(printable(f"--url {options.url}: {why_not}"))
+        raise UsageError(printable(f"--url {options.url.rpartition('@')[2]}: {why_not}"))
     with closing(Node(options, config, _DRIVER_SECONDS)) as node:
         if not served:
             node.pods.start(_PODS_SECONDS)

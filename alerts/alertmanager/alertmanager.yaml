@@ -1,5 +1,6 @@
-# Pages apart from tickets, one notification a job, one alert a cause. Use it as it is, or copy the
-# `origin="gpumem"` route, the inhibit rules and the template into your own configuration.
+# Pages apart from tickets, one notification a job, one alert a cause. Used as it is, it makes a
+# ticket of every alert that is not ours. If you have others, copy the `origin="gpumem"` route, the
+# inhibit rules, the receivers and the template into your own configuration.
 templates:
   - gpumem.tmpl
 

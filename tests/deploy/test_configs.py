@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from tests.support import stack
-from tests.support.exporter import serving
-from tests.support.tools import ROOT, eventually, tool
+from tests.support.exporter import run, serving
+from tests.support.tools import ROOT, eventually, free_port, tool
 
 COMPOSE = ROOT / "deploy/compose"
 SERVICES = yaml.safe_load((COMPOSE / "compose.yaml").read_text())["services"]
@@ -85,16 +85,22 @@ def test_composes_grafana_is_given_prometheus_and_the_dashboards(tmp_path):
     assert json.loads((root / home.lstrip("/")).read_text())["uid"] == "gpumem-fleet"
 
 
-def test_the_scrape_config_for_hosts_names_the_node(demo, tmp_path):
+def test_the_config_for_hosts_names_the_node_and_has_rules_and_alertmanager(demo, tmp_path):
+    assert run("assets", tmp_path / "assets").returncode == 0
     text = (ROOT / "deploy/prometheus/hosts.yaml").read_text()
-    config = text.replace("localhost:19835", demo).replace("15s", "1s")
+    text = text.replace("/etc/gpumem", str(tmp_path / "assets")).replace("15s", "1s")
+    alertmanager = f"127.0.0.1:{free_port()}"
+    config = text.replace("localhost:19835", demo).replace("localhost:9093", alertmanager)
     (tmp_path / "prometheus.yaml").write_text(config)
     server, command = stack.Stack(speed=1), [tool("prometheus"), "--config.file=prometheus.yaml"]
     with stack._server(
         [*command, "--storage.tsdb.path=data"], tmp_path, "log"
     ) as server.prometheus:
         ((labels, _),) = eventually(lambda: server.query("gpumem_up + 0"), 60)
+        (active,) = eventually(lambda: server.api("alertmanagers")["activeAlertmanagers"], 60)
+        assert len(server.api("rules")["groups"]) == len(list(ROOT.glob("alerts/*.rules.yaml")))
     assert labels == {"job": "gpumem-exporter", "instance": demo, "node": "127.0.0.1"}
+    assert urlsplit(active["url"]).netloc == alertmanager
 
 
 @pytest.mark.parametrize("name", ["alerts", "dashboards"])

@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +19,7 @@ from typing import Any
 
 from benchmarks import fleet_model, fleet_writer
 from benchmarks.fleet_model import MINUTES, Series
-from tests.support.tools import ROOT, free_port, tool
+from tests.support.tools import HTTP, ROOT, free_port, tool
 
 RULE_FILES = sorted(ROOT.glob("alerts/*.rules.yaml"))
 _WITH_A_PAST = [ROOT / "alerts/settings.rules.yaml", ROOT / "alerts/leaks.rules.yaml"]
@@ -35,8 +34,7 @@ class Prometheus:
         self.process, self.address, self.config = process, address, config
 
     def get(self, path: str) -> str:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{self.address}/{path}") as response:
+        with HTTP.open(f"http://{self.address}/{path}") as response:
             return str(response.read().decode())
 
     def metric(self, name: str) -> float:

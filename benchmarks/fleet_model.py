@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 import yaml
 
+from tests.support.tools import seconds_in
+
 NODES, GPUS_PER_NODE, PROCESSES_PER_GPU = 4, 8, 2
 MINUTES = 38 * 60
 MIB = 1 << 20
 _CARD_MIB, _HOST_MIB, _LIMIT_MIB = 81920, 1 << 20, 65536
 _JOB_MINUTES = 8 * 60
-_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 Labels = tuple[tuple[str, str], ...]
 Series = dict[Labels, dict[int, float]]  # values by minute
@@ -113,8 +114,7 @@ def scraped() -> Series:
 
 
 def _minutes(duration: str) -> int:
-    parts = re.findall(r"(\d+)([dhms])", duration)
-    return sum(int(count) * _SECONDS[unit] for count, unit in parts) // 60
+    return int(seconds_in(duration)) // 60
 
 
 def look_back_minutes(rule_files: list[Path]) -> dict[str, int]:

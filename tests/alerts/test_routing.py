@@ -7,7 +7,7 @@ import urllib.request
 import pytest
 
 from tests.support.stack import alertmanager
-from tests.support.tools import eventually
+from tests.support.tools import HTTP, eventually
 
 SPEED = 20
 PAGES = {"GPUMemoryLeak", "GPUMemoryLeakWorkers", "HostMemoryLeak", "GPULost"}
@@ -43,7 +43,7 @@ def post(running, alerts):
     url = f"http://{running.alertmanager}/api/v2/alerts"
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(url, json.dumps(alerts).encode(), headers)
-    urllib.request.urlopen(request).close()
+    HTTP.open(request).close()
 
 
 @pytest.fixture(scope="module")

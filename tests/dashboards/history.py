@@ -10,17 +10,15 @@ import re
 import subprocess
 import urllib.error
 import urllib.parse
-import urllib.request
 from collections import defaultdict
 from contextlib import contextmanager
 
 import yaml
 
-from tests.support.tools import ROOT, eventually, free_port, running, tool
+from tests.support.tools import HTTP, ROOT, eventually, free_port, running, tool
 
 FIRST_MINUTE = -235
 RULE_FILES = sorted((ROOT / "alerts").glob("*.rules.yaml"))
-_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _RECORDED = '{__name__=~".+:.+|ALERTS"}'
 _SAMPLE = re.compile(r'\{__name__="([^"]+)"(?:, )?((?:[^"}]|"(?:[^"\\]|\\.)*")*)\} ([^,\s]+)')
 
@@ -103,13 +101,13 @@ class Prometheus:
         self._url = f"http://{address}"
 
     def ready(self):
-        with _HTTP.open(f"{self._url}/-/ready", timeout=30):
+        with HTTP.open(f"{self._url}/-/ready", timeout=30):
             return True
 
     def get(self, path, **parameters):
         url = f"{self._url}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
         try:
-            with _HTTP.open(url, timeout=120) as response:
+            with HTTP.open(url, timeout=120) as response:
                 answer = json.load(response)
         except urllib.error.HTTPError as error:
             raise AssertionError(f"{error.read().decode()}\n{parameters}") from None

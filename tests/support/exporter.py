@@ -3,12 +3,11 @@
 import os
 import subprocess
 import sys
-import urllib.request
 from contextlib import contextmanager
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.tools import ROOT, eventually, free_port, running
+from tests.support.tools import HTTP, ROOT, eventually, free_port, running
 
 COMMAND = [sys.executable, "-m", "gpumem_exporter"]
 # Root without capabilities is kept out of other processes as any user is.
@@ -70,8 +69,7 @@ class Exporter:
         self.url = f"http://127.0.0.1:{port}"
 
     def get(self, path):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(self.url + path, timeout=20) as response:
+        with HTTP.open(self.url + path, timeout=20) as response:
             return response.read().decode()
 
     def scrape(self):

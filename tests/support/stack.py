@@ -15,24 +15,20 @@ import subprocess
 import threading
 import time
 import urllib.parse
-import urllib.request
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import yaml
 
-from tests.support.tools import ROOT, eventually, free_port, running, tool
+from tests.support.tools import HTTP, ROOT, eventually, free_port, running, seconds_in, tool
 
 ALERTS = ROOT / "alerts"
-_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _DURATION = r"(?:\d+[dhms])+"
-_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def _faster(duration, speed):
-    parts = re.findall(r"(\d+)([dhms])", duration)
-    return f"{round(1000 * sum(int(n) * _SECONDS[unit] for n, unit in parts) / speed)}ms"
+    return f"{round(1000 * seconds_in(duration) / speed)}ms"
 
 
 def scaled(value, speed, key=""):
@@ -75,7 +71,7 @@ class Stack:
 
     def api(self, path, **parameters):
         url = f"http://{self.prometheus}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
-        with _HTTP.open(url, timeout=30) as response:
+        with HTTP.open(url, timeout=30) as response:
             return json.load(response)["data"]
 
     def query(self, expression):
@@ -124,7 +120,7 @@ def _server(command, folder, name):
 
         def ready():
             assert process.poll() is None, log.read_text()
-            with _HTTP.open(f"http://{address}/-/ready", timeout=5):
+            with HTTP.open(f"http://{address}/-/ready", timeout=5):
                 return True
 
         eventually(ready, timeout=60)

@@ -1,14 +1,18 @@
 """Where the repository and its fetched tools are, and small helpers for real servers."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
 import time
+import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # loopback needs no proxy
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def tool(name):
@@ -17,6 +21,11 @@ def tool(name):
     found = shutil.which(name, path=os.pathsep.join(filter(None, folders)))
     assert found, f"{name} is not in .tools/bin or on PATH: see docs/development.md"
     return found
+
+
+def seconds_in(duration):
+    """Of a Prometheus duration, such as 1h30m."""
+    return sum(int(n) * _SECONDS[unit] for n, unit in re.findall(r"(\d+)([dhms])", duration))
 
 
 def free_port():

@@ -1,6 +1,5 @@
-# The sizes and times left at which the other rule files alert. Edit the numbers here and reload
-# Prometheus. How long a condition must hold is each alert's `for`.
-# The other groups read the latest value, so a change takes effect within two minutes.
+# Your thresholds, in seconds and bytes. Edit them and reload Prometheus: a change takes effect
+# within three minutes. How long a condition must hold is each alert's `for`.
 groups:
   - name: gpumem-settings
     interval: 1m
@@ -49,6 +48,12 @@ groups:
       - record: fleet:gpumem_setting:value
         labels: {name: gpu_hour_price}
         expr: vector(0)
+
+      # A threshold for one team: add a rule like this. `match` lists the labels of its selector, which
+      # may be namespace, account, partition and allowed pod labels. The most specific rule wins.
+      # - record: owner:gpumem_setting:override
+      #   labels: {name: idle_bytes, match: namespace}
+      #   expr: 8 * 1024^3 * present_over_time(gpumem_owner_info{namespace="notebooks"}[1h])
 
       # Jobs and pods that may leave their GPUs unused. One that has an exempt process needs no line here.
       #   or gpumem_device_allocation_info{partition="interactive"}

@@ -1,6 +1,6 @@
 """Time one evaluation of all the rules, in real Prometheus, on a simulated fleet.
 
-Four nodes first run for 38 hours through the real leak detector, and the last hours through the
+Four nodes first run for 38 hours through the exporter's analysis, and the last hours through the
 rules. They are then copied, with what the rules recorded, as far back as any query searches.
 Prometheus loads the rules and reports their times.
 """
@@ -22,15 +22,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import fleet_model, fleet_rules, fleet_writer
-from benchmarks.fleet_model import MINUTES, Series
+from benchmarks.fleet_model import MINUTES, NOW, Series
 from tests.support.tools import HTTP, eventually, free_port, tool
 
 SCRAPE_SECONDS = 15
 EVALUATIONS = 3
-_NOW = MINUTES - 45  # the model's minute at which loading begins
 _DEPTHS = fleet_rules.look_back_minutes()
-_OLDEST = _NOW - max(_DEPTHS.values())
-_RULES_WARM_UP_MINUTES = max(depth for name, depth in _DEPTHS.items() if ":" not in name)
+_OLDEST = NOW - max(_DEPTHS.values())
+_FIRST = _OLDEST - 10  # the minute at which the rules start, and the model's Unix time is 0
+_TIMES = re.compile(r"_(since|timestamp)_seconds$|:time$")  # metrics whose values are Unix times
 _LEAST_HISTORY = 15
 _SLICE_MINUTES = 60  # Prometheus refuses a sample that is further behind its newest
 
@@ -82,7 +82,7 @@ def _prometheus() -> Iterator[Prometheus]:
 
 def history() -> tuple[Series, Series]:
     """What is scraped from the few nodes, and what the rules record about them."""
-    minutes = range(_OLDEST - _RULES_WARM_UP_MINUTES, MINUTES)
+    minutes = range(_FIRST, MINUTES)
     with ProcessPoolExecutor() as pool:
         run = partial(fleet_model.scraped, first_minute=minutes.start)
         nodes = pool.map(run, range(fleet_model.NODES))
@@ -94,7 +94,10 @@ def _encoded(
     series: Series, minutes: range, origin: float, step: int
 ) -> Iterator[tuple[bytes, bytes]]:
     for labels, values in series.items():
-        searched = _NOW - max(_DEPTHS.get(dict(labels)["__name__"], 0), _LEAST_HISTORY)
+        name = dict(labels)["__name__"]
+        searched = NOW - max(_DEPTHS.get(name, 0), _LEAST_HISTORY)
+        if _TIMES.search(name):
+            values = {minute: at + origin + 60 * _FIRST for minute, at in values.items()}
         present = [minute for minute in minutes if minute in values or minute - 1 in values]
         # Where no query reads a series, one sample keeps it in the index, which all queries search.
         seconds = [60 * minute for minute in present[:1] if minute < searched]
@@ -110,7 +113,7 @@ def _encoded(
 
 
 def _load(server: Prometheus, scraped: Series, recorded: Series, copies: int) -> None:
-    origin = time.time() - 60 * _NOW
+    origin = time.time() - 60 * NOW
 
     def copy(scraped_minutes: range, recorded_minutes: range) -> None:
         series = [
@@ -119,21 +122,22 @@ def _load(server: Prometheus, scraped: Series, recorded: Series, copies: int) ->
         ]
         fleet_writer.write(server.address, series, copies)
 
-    for start in range(_OLDEST, _NOW, _SLICE_MINUTES):
-        minutes = range(start, min(start + _SLICE_MINUTES, _NOW))
+    for start in range(_OLDEST, NOW, _SLICE_MINUTES):
+        minutes = range(start, min(start + _SLICE_MINUTES, NOW))
         copy(minutes, minutes)
     server.wait_until_quiet()
     now = int((time.time() - origin) / 60) + 1
     if (end := now + EVALUATIONS + 3) > MINUTES:
         raise SystemExit("loading took so long that the simulated history has run out")
     # Scraped ahead of time, so that all the CPU spent from here on is the rules'.
-    copy(range(_NOW, end), range(_NOW, now))
+    copy(range(NOW, end), range(NOW, now))
 
 
 def _evaluate(server: Prometheus) -> tuple[list[tuple[float, ...]], float]:
     """The time of each group in each minute, and the CPU time of a minute."""
     before = server.metric("process_cpu_seconds_total")
-    server.config.write_text(json.dumps({"rule_files": list(map(str, fleet_rules.RULE_FILES))}))
+    server.config.with_name("rules.json").write_text(json.dumps({"groups": fleet_rules.GROUPS}))
+    server.config.write_text(json.dumps({"rule_files": ["rules.json"]}))
     server.process.send_signal(signal.SIGHUP)
     times: dict[str, list[float]] = defaultdict(list)
     while not times or min(map(len, times.values())) < EVALUATIONS:
@@ -169,7 +173,7 @@ def measure(gpus: int, scraped: Series, recorded: Series, slowest: int) -> None:
         )
         print("  alerts:", ", ".join(f"{n} {name}" for name, n in alerts.items()), flush=True)
         for rule in sorted(rules, key=lambda rule: -rule["evaluationTime"])[:slowest]:
-            print(f"  {rule['evaluationTime']:.2f} s {rule['name']} {rule.get('labels', '')}")
+            print(f"  {rule['evaluationTime']:.2f} s {rule['name']}")
 
 
 def main() -> None:
@@ -180,7 +184,10 @@ def main() -> None:
     scraped, recorded = history()
     gpus = fleet_model.NODES * fleet_model.GPUS_PER_NODE
     for name, series in (("scraped", scraped), ("recorded", recorded)):
-        print(f"{sum(_NOW in each for each in series.values()) / gpus:.1f} series {name} for a GPU")
+        print(f"{sum(NOW in each for each in series.values()) / gpus:.1f} series {name} for a GPU")
+    names = {dict(labels)["__name__"] for labels, values in recorded.items() if NOW in values}
+    empty = {rule["record"] for rule in fleet_rules.RULES if "record" in rule} - names
+    print("recorded series that are empty:", ", ".join(sorted(empty)), flush=True)
     for size in options.gpus:
         measure(size, scraped, recorded, options.slowest)
 

@@ -42,7 +42,9 @@ def measure(folder: Path, replicas: int | None, seconds: int) -> str:
         exporter = stack.enter_context(
             serving(folder, env=driver.environment, config=json.dumps(config))
         )
-        exporter.until(lambda it: it.find("device_allocation_info" if replicas else "device_up"))
+        exporter.until(
+            lambda scrape: scrape.find("device_allocation_info" if replicas else "device_up")
+        )
         before = usage(exporter.process.pid)
         for _ in range(scrapes := max(1, seconds // INTERVAL)):
             time.sleep(INTERVAL)

@@ -18,10 +18,10 @@ import psutil
 
 from benchmarks.scrape import GPUS, holders, scrape_all
 from benchmarks.usage import MIB, Scraper
-from gpumem_exporter.growth.detector import Detector
-from gpumem_exporter.growth.outlook import Holders
-from gpumem_exporter.host.procfs import Procfs
-from gpumem_exporter.tracking import state
+from gpumem_exporter.analysis.growth.detector import Detector
+from gpumem_exporter.analysis.growth.outlook import Holders
+from gpumem_exporter.node import state
+from gpumem_exporter.sources.host.procfs import Procfs
 from tests.support import standin
 from tests.support.exporter import Exporter, serving
 from tests.support.pod_api import large_pod, pod_api
@@ -60,7 +60,7 @@ def write_state(file: Path, driver: standin.Driver) -> None:
             assert stat
             kept.detectors["gpu", (device.uuid, pid, stat.started)] = leaking
             kept.detectors["host", (pid, stat.started)] = steady
-    file.write_bytes(state.encode(state.State(kept, names={}, deaths=[]), host.boot_id))
+    file.write_bytes(state.encode(state.State(kept), host.boot_id))
 
 
 def stalled_reader(port: int, path: str) -> socket.socket:

@@ -22,8 +22,8 @@ TARGET = 0.01
 MODES = ("cluster", "run", "stacks")
 
 
-def measure(step: str, mode: str, seconds: float) -> tuple[float, float, float]:
-    """The share of throughput lost, its standard error, and steps a second without the probe."""
+def measure(step: str, mode: str, seconds: float) -> tuple[float, float, float, float]:
+    """Throughput lost, its standard error, steps a second alone, and the probe's share of a CPU."""
     command, environment = (
         [sys.executable, probe_steps.__file__, step, str(seconds)],
         {**os.environ},
@@ -39,7 +39,7 @@ def measure(step: str, mode: str, seconds: float) -> tuple[float, float, float]:
     result = json.loads(done.stdout)
     ratios = result["ratios"]
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
-    return 1 - statistics.mean(ratios), error, result["steps_per_second"]
+    return 1 - statistics.mean(ratios), error, result["steps_per_second"], result["cpu_share"]
 
 
 def main() -> int:
@@ -51,8 +51,9 @@ def main() -> int:
     missed = False
     for case in options.cases:
         step, _, mode = case.partition(":")
-        cost, error, pace = measure(step, mode, options.seconds)
-        print(f"{step:20} {mode:8} {cost:7.2%} ± {error:.2%}  at {pace:.0f} steps/s", flush=True)
+        cost, error, pace, cpu = measure(step, mode, options.seconds)
+        details = f"at {pace:.0f} steps/s, the probe's thread using {cpu:.2%} of a CPU"
+        print(f"{step:20} {mode:8} {cost:7.2%} ± {error:.2%}  {details}", flush=True)
         missed = missed or (mode != "stacks" and cost > TARGET)
     return int(missed)
 

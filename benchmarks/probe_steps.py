@@ -63,17 +63,22 @@ class Pause:
         [self._probe] = [hook for hook in hooks if type(hook).__name__ == "Probe"]
         self._may_work, self._parked = threading.Event(), threading.Event()
         self._may_work.set()
-        self._sample, self._probe._sample = self._probe._sample, self._sample_unless_paused
+        self.probe_seconds = 0.0  # of CPU, which bounds the time for which it held the GIL
+        self._step, self._probe._step = self._probe._step, self._step_unless_paused
+        if self._probe._thread:  # under `run` it has started already
+            self._probe._thread._step = self._step_unless_paused
         if always_record:
             self._probe._stacks_are_cheap = lambda now: True
 
-    def _sample_unless_paused(self, look_for_pools: bool) -> None:
-        if not self._may_work.is_set():
-            for framework in self._probe._frameworks:
-                framework.record_stacks(False)
-            self._parked.set()
-            self._may_work.wait()
-        self._sample(look_for_pools)
+    def _step_unless_paused(self) -> Any:
+        if self._may_work.is_set():
+            began, pause = time.thread_time(), self._step()
+            self.probe_seconds += time.thread_time() - began
+            return pause
+        for framework in self._probe._frameworks:
+            framework.record_stacks(False)
+        self._parked.set()
+        return 3600  # in the thread's own sleep, during which garbage is collected as usual
 
     def switch(self, paused: bool, step: Step) -> None:
         if watcher := os.getenv("GPUMEM_RUN"):
@@ -85,6 +90,7 @@ class Pause:
         else:
             self._parked.clear()
             self._may_work.set()
+            self._probe._thread._alarm.release()
 
 
 def steps_per_second(step: Step, seconds: float) -> float:
@@ -101,13 +107,14 @@ def steps_per_second(step: Step, seconds: float) -> float:
 def main(name: str, seconds: str, stacks: str = "") -> None:
     pause, step = Pause(always_record=bool(stacks)), STEPS[name]()
     steps_per_second(step, 1.5)
-    ratios = []
+    ratios, pause.probe_seconds = [], 0
     for _ in range(int(float(seconds) / SPELL_SECONDS / 2)):
         pause.switch(True, step)
         without = steps_per_second(step, SPELL_SECONDS)
         pause.switch(False, step)
         ratios.append(steps_per_second(step, SPELL_SECONDS) / without)
-    print(json.dumps({"ratios": ratios, "steps_per_second": without}))
+    share = pause.probe_seconds / (len(ratios) * SPELL_SECONDS)
+    print(json.dumps({"ratios": ratios, "steps_per_second": without, "cpu_share": share}))
 
 
 if __name__ == "__main__":

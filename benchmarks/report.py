@@ -1,6 +1,6 @@
-"""How long `report` takes on one simulated job of 1,000 GPUs, in real Prometheus with its defaults.
+"""How long `report` takes on 1,000 simulated GPUs, in real Prometheus with its defaults.
 
-python -m benchmarks.report [--days 3] [--nodes 125] [--no-allocations] [--keep FOLDER]
+python -m benchmarks.report [job|workload|cluster] [--days 3] [--nodes 125] [--keep FOLDER]
 """
 
 import argparse
@@ -12,16 +12,19 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from benchmarks.fleet_model import COPY
 from benchmarks.fleet_writer import encode, write
-from tests.backtest.backfill import START, prometheus
+from tests.commands.backtest.backfill import START, prometheus
 from tests.support.exporter import COMMAND, environment
 from tests.support.tools import HTTP
 
 GIB, SCRAPE_SECONDS, TARGET_SECONDS = 2**30, 15, 10
 _WRITTEN_AT_ONCE_SECONDS = 1800  # Prometheus refuses what is an hour behind its latest sample
+# One job that is a pod on each node, so that all the reports can read the same history.
 _JOB = {"job_id": "4411", "job_name": "pretrain", "user": "demo"}
+_JOB |= {"namespace": "ml", "workload": "pretrain", "pod": f"pretrain-6d4f8b9c7-a{COPY}"}
 _Series = tuple[str, dict[str, str], Callable[[float], float]]
 
 
@@ -32,7 +35,7 @@ def _node(allocations: bool) -> Iterator[_Series]:
     def about(size: float) -> Callable[[float], float]:
         return lambda _: size + chance.randrange(512) * 2**21
 
-    yield from ((name, {}, lambda _: 1) for name in ("up", "simulated", "growth_followed_holders"))
+    yield from ((name, {}, lambda _: 1) for name in ("up", "simulated", "findings_version"))
     if allocations:
         yield "source_success", {"source": "allocations"}, lambda _: 1
         yield "allocation_start_time_seconds", _JOB, lambda _: START
@@ -79,25 +82,39 @@ def _fill(url: str, seconds: int, nodes: int, allocations: bool) -> None:
 
 def _server_cpu_seconds(url: str) -> float:
     lines = HTTP.open(f"{url}/metrics").read().decode().splitlines()
-    return next(float(it.split()[1]) for it in lines if it.startswith("process_cpu_seconds_total"))
+    return next(
+        float(line.split()[1]) for line in lines if line.startswith("process_cpu_seconds_total")
+    )
 
 
-def _measure(url: str, until: int, gpus: int) -> float:
+def _is_right(report: str, data: dict[str, Any], nodes: int) -> bool:
+    if report == "job":
+        return [(run["gpus_used"], run["gaps"]) for run in data["runs"]] == [(8 * nodes, [])]
+    if report == "workload":
+        return [rollout["pods"] for rollout in data["rollouts"]] == [nodes]
+    return bool(data["total"]["gpus"] == 8 * nodes and data["holders"])
+
+
+def _measure(url: str, report: str, until: int, nodes: int) -> float:
     while True:  # until it has compacted what was written
         before = _server_cpu_seconds(url)
         time.sleep(3)
         if _server_cpu_seconds(url) - before < 0.1:
             break
-    command = [*COMMAND, "report", "--prometheus", url, "--job=4411", f"--until={until}", "--json"]
+    flags = {
+        "job": ["--job=4411", f"--until={until}"],
+        "workload": ["--workload=ml/pretrain", f"--until={until}"],
+        "cluster": [f"--at={until}"],
+    }
+    command = [*COMMAND, "report", "--prometheus", url, *flags[report], "--json"]
     own, began = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), time.monotonic()
     done = subprocess.run(command, env=environment({"no_proxy": "*"}), capture_output=True)
     seconds = time.monotonic() - began
     own = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - own
     if done.returncode:
         raise SystemExit(done.stderr.decode())
-    [run] = json.loads(done.stdout)["runs"]
-    if run["gpus_used"] != gpus or run["gaps"]:
-        raise SystemExit(f"The report is wrong: {run['gpus_used']} GPUs used, gaps {run['gaps']}")
+    if not _is_right(report, json.loads(done.stdout), nodes):
+        raise SystemExit(f"The report is wrong: {done.stdout[:2000].decode()}")
     server = _server_cpu_seconds(url) - before
     print(f"{seconds:.1f} s; CPU time {server:.1f} s in Prometheus and {own:.1f} s in the command")
     return seconds
@@ -105,6 +122,8 @@ def _measure(url: str, until: int, gpus: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    reports = ("job", "workload", "cluster")
+    parser.add_argument("report", nargs="?", choices=reports, default="job")
     parser.add_argument("--days", type=float, default=3)
     parser.add_argument("--nodes", type=int, default=125, help="of 8 GPUs")
     parser.add_argument("--no-allocations", action="store_true")
@@ -119,7 +138,9 @@ def main() -> None:
             if is_new:
                 _fill(url, seconds, options.nodes, not options.no_allocations)
             print(f"SIMULATED: {8 * options.nodes:,} GPUs for {options.days:g} days")
-            slowest = max(_measure(url, START + seconds, 8 * options.nodes) for _ in range(3))
+            slowest = max(
+                _measure(url, options.report, START + seconds, options.nodes) for _ in range(3)
+            )
     if slowest >= TARGET_SECONDS:
         raise SystemExit(f"That is over the target of {TARGET_SECONDS} s.")
 

@@ -15,11 +15,10 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from gpumem_exporter.cli import DEFAULT_PORT
-from gpumem_exporter.stack.configs import Ports
-from gpumem_exporter.views import run_text
+from gpumem_exporter.render.account import text as run_text
 from tests.support.exporter import serving
 from tests.support.recording import play
-from tests.support.stack_command import stack_command
+from tests.support.stack_command import Ports, stack_command
 from tests.support.tools import ROOT, tool
 
 COLUMNS = 100
@@ -58,10 +57,10 @@ def notification(page, folder):
 
 
 def run(page, _):
-    _, account, excerpts = play(ROOT / "tests/run/recordings/torch-inside_warm_cache.json.xz")
-    mark = "RECORDED on a real H100, from a test program that leaks, and replayed."
+    _, account = play(ROOT / "tests/commands/run/recordings/programs/recsys.json.xz")
+    mark = "RECORDED on a real H200, from a test program that leaks, and replayed."
     command = f"scripts/run run -- {' '.join(account.command)}"
-    return terminal(page, mark, command, run_text.render(account, excerpts).strip())
+    return terminal(page, mark, command, run_text.render(account).strip())
 
 
 def node_page(page, folder):

@@ -22,26 +22,37 @@ route:
           group_wait: 4m
           group_interval: 15m
           repeat_interval: 4h
-        # Outside pods and jobs, only the node tells two of a user's leaks apart.
-        - matchers: ['severity="critical"', 'namespace=""', 'job_id=""']
+          # Your teams' routes go in this list. Every route below has it too, so a team's alerts keep
+          # their grouping and timing. For one team's tickets, with a receiver of that name:
+          #   {matchers: ['namespace="vision"', 'severity="warning"'], receiver: vision}
+          routes: &teams []
+        # Outside workloads and jobs, only the pod or the node tells two leaks under one uid apart.
+        - matchers: ['severity="critical"', 'workload=""', 'job_id=""']
           receiver: gpumem-page
-          group_by: [alertname, cluster, user, instance]
+          group_by: [alertname, cluster, user, namespace, pod, instance]
           group_wait: 1m
           group_interval: 15m
           repeat_interval: 4h
+          routes: *teams
         - matchers: ['severity="critical"']
           receiver: gpumem-page
           group_wait: 1m
           group_interval: 15m
           repeat_interval: 4h
+          routes: *teams
         - matchers: ['alertname=~"GPUXid.*"']
           group_by: [alertname, cluster, instance]
+          routes: *teams
         # One ticket a job, whoever its pods run as. Without a workload, a pod is a job of its own, and so
         # are a user's other processes on a node.
         - matchers: ['alertname=~"GPUAllocatedUnused|GPUJobStalled"', 'workload=""', 'job_id=""']
           group_by: [alertname, cluster, user, namespace, pod, instance]
+          routes: *teams
         - matchers: ['alertname=~"GPUAllocatedUnused|GPUJobStalled"']
           group_by: [alertname, cluster, namespace, workload, job_id]
+          routes: *teams
+        - matchers: ['severity="warning"']
+          routes: *teams
 
 inhibit_rules:
   - source_matchers: ['alertname="GPUMemoryLeak"']

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.leakbench import cases, harder, unseen
-from gpumem_exporter.backtest.records import Labels, Moment
-from gpumem_exporter.backtest.replay import replay
-from gpumem_exporter.backtest.thresholds import load_thresholds
+from benchmarks.leakbench import cases, harder, ordinary, unseen
+from gpumem_exporter.commands.backtest.records import Labels, Moment
+from gpumem_exporter.commands.backtest.replay import replay
+from gpumem_exporter.commands.backtest.thresholds import load_thresholds
 
 LEAD_MINUTES = 10
 SUITES: dict[str, Callable[[random.Random], Iterable[cases.Case]]] = {
@@ -21,6 +21,7 @@ SUITES: dict[str, Callable[[random.Random], Iterable[cases.Case]]] = {
     ],
     "harder": lambda r: cases.generated(r, harder.LEAKS, harder.HEALTHY),
     "unseen": lambda r: cases.generated(r, unseen.LEAKS, unseen.HEALTHY, each=12),
+    "ordinary": lambda r: cases.generated(r, ordinary.LEAKS, ordinary.HEALTHY, each=12),
 }
 
 
@@ -51,7 +52,9 @@ def score(suite: str, seed: int) -> Score:
     wrong: Counter[str] = Counter()
     paged = alerted = 0
     for case in todo:
-        alerts = [it for it in replay(_moments(case), thresholds) if "Leak" in it.alertname]
+        alerts = [
+            alert for alert in replay(_moments(case), thresholds) if "Leak" in alert.alertname
+        ]
         pages = [alert for alert in alerts if alert.severity == "critical"]
         if case.leak:
             lead = len(case.processes[0]) - 1 - pages[0].starts_at / 60 if pages else 0

@@ -1,98 +1,130 @@
-"""The table of holders: the urgent first, then the large, then those that have ended."""
+"""Holders of memory: the recorded verdict on each, its activity, and the table of them."""
 
 from collections.abc import Sequence
 
 from grafana_foundation_sdk.builders.table import Panel
-from grafana_foundation_sdk.models import units
 
 from . import columns, promql, style
-from .promql import HELD, HOLDER, HOST_MEMORY, LEAK, MEMORY, TREND, in_range
-from .subject import Subject
-from .tables import LIMIT, Label, Note, Number, table
+from .promql import ANYWHERE, HOLDER, LEAK, MEMORY, VERDICT, Scope, either, in_range
+from .tables import LIMIT, Label, Notes, Number, order, table
 
-EXPLAINED = (
-    "Leaking: expected to use up the free memory. Piling up: one of a job's workers that leak "
-    "together. Growing: not yet known to be a leak. Levelled off: grew, then stopped, as pools do."
+VERDICTS = (
+    "Out of memory: its leak has reached the limit. Leaking: expected to use up the free memory. "
+    "Piling up: one of a job's workers that leak together. Growing: not yet known to be a leak. "
+    "Ran out before: an earlier life of its workload did. Levelled off: grew, then stopped."
 )
+ACTIVITIES = (
+    "Idle: no GPU work for an hour. Barely used: under three minutes of work in the hour. "
+    "Stalled: it spins on little power, or waits while the other ranks of its job spin."
+)
+_POWER_FELL = 3
+RAN_OUT = ("Ran out before", style.WARNING)
+State = tuple[style.Word, str]
+_STEADY, _ACTIVE = ("Steady", style.PLAIN), ("In use", style.PLAIN)
 
 
-def _present(subject: Subject) -> str:
-    return subject.shown.any_of(*subject.metrics, HELD)
+def verdicts(nodes: Scope) -> list[State]:
+    workers = ANYWHERE(LEAK, 'kind="workers"')
+    return [
+        (style.OUT_OF_MEMORY, f"{LEAK} == 0"),
+        (("Leaking", style.URGENT), LEAK),
+        (
+            ("Piling up", style.URGENT),
+            f"{nodes(MEMORY)} and on (gpu_uuid, user, pod, job_id) {workers}",
+        ),
+        (("Growing", style.GROWING), f"{VERDICT} >= 2"),
+        (RAN_OUT, promql.RAN_OUT_BEFORE),
+        (("Levelled off", style.LEVELLED_OFF), VERDICT),
+    ]
 
 
-def living(subject: Subject, numbers: str) -> str:
-    """The rules go on for minutes after a death."""
-    return f"({numbers}) and on ({HOLDER}) {_present(subject)}"
+def stalls(scope: Scope) -> list[State]:
+    """Return the node page's two words for a stall. Only a fall in power makes one certain."""
+    return [
+        (style.STATES["stalled"], f"{scope(promql.STALLED)} == {_POWER_FELL}"),
+        (("May have stalled", style.STALLED), scope(promql.STALLED)),
+    ]
 
 
-def state(subject: Subject) -> tuple[str, style.Words]:
-    """A code for each holder that still runs: that of the first condition which holds."""
-    chosen = subject.chosen
+def activities() -> list[State]:
+    def recorded(state: str) -> State:
+        return style.STATES[state], ANYWHERE(promql.PROCESS_STATE, f'state="{state}"')
 
-    def use(name: str) -> tuple[style.Word, str]:
-        return style.STATES[name], chosen(promql.PROCESS_STATE, f'state="{name}"')
+    return [
+        recorded("orphaned"),
+        recorded("stopped"),
+        *stalls(ANYWHERE),
+        recorded("idle"),
+        (style.NOT_GIVEN, promql.OUTSIDE),
+        recorded("barely_used"),
+        recorded("unknown"),
+    ]
 
-    same_job = "instance, gpu_uuid, user, pod, job_id"
-    workers = subject.around(LEAK, 'kind="workers"')
-    piling = f"{subject.shown(MEMORY)} and on ({same_job}) {workers}"
-    codes, words = promql.coded(
-        HOLDER,
-        (("Leaking", style.URGENT), chosen(LEAK)),
-        (("Piling up", style.URGENT), piling),
-        use("orphaned"),
-        (style.LOOKS_STALLED, chosen(promql.STALLED)),
-        use("stopped"),
-        use("idle"),
-        (("Growing", style.GROWING), f"{chosen(TREND)} == {promql.GROWING}"),
-        (("Not given to it", style.WARNING), chosen(promql.OUTSIDE)),
-        use("barely_used"),
-        (("Levelled off", style.LEVELLED_OFF), chosen(TREND)),
-        use("unknown"),
-        (("Steady", style.FINE), subject.shown(promql.VERDICT)),
-        (style.NOT_KNOWN, subject.present),
-    )
-    return living(subject, codes), words
+
+def time_left(holders: Scope) -> str:
+    return f"{holders(LEAK)}\nor on ({HOLDER}) {holders(promql.TIME_LEFT)}"
 
 
 def holder_table(
-    title: str, subject: Subject, more: Sequence[Label | Number], notes: Sequence[Note]
+    title: str,
+    holders: Scope,
+    nodes: Scope,
+    more: Sequence[Label | Number],
+    if_empty: Notes,
+    ram: str = "",
 ) -> Panel:
-    shown, chosen = subject.shown, subject.chosen
-    # A job's workers together, a device and a GPU process's RAM get a row only while they grow.
-    sizes = chosen(HELD, 'kind!="gpu"') + f" and on ({HOLDER}) ({chosen(TREND)} or {chosen(LEAK)})"
-    sizes += f"\nor {in_range(shown(MEMORY))}"
-    if HOST_MEMORY in subject.metrics:
-        ram = promql.relabel(in_range(shown(HOST_MEMORY)), "kind", "host")
-        sizes += f"\nor {ram} unless on (instance, pid) {in_range(shown(MEMORY))}"
+    """Return the urgent holders, then the large, then those that have ended.
 
-    codes, words = state(subject)
-    unknown, ended = len(words) - 1, len(words)
-    gone = f"{ended} * group by ({HOLDER}) {promql.where_sighted(subject.seen, subject.nodes)}"
-    codes = f"({codes}\nor {gone} or {unknown} * group by ({HOLDER}) ({subject.seen}))"
+    `ram` is the metric of processes that use no GPU, if they are to have rows.
+    """
+    metrics = list(filter(None, (MEMORY, ram)))
+    running = f"({' or '.join(map(nodes, metrics))})"
+    seen = f"({' or '.join(in_range(nodes(metric)) for metric in metrics)})"
+    # A job's workers together, a device and a GPU process's RAM have a row only while they grow.
+    rows = [in_range(holders(MEMORY)), f"{holders(promql.HELD)} and on ({HOLDER}) {VERDICT}"]
+    if ram:
+        rows.append(f"{in_range(holders(ram))} unless on (instance, pid) {in_range(nodes(MEMORY))}")
 
-    time_left = living(subject, promql.time_left(chosen))
-    last_seen = f"max_over_time(timestamp({subject.present})[$__range:1m])"
-    last_seen = f"max by ({HOLDER}) ({last_seen} unless {subject.present})"
-    urgency = (
-        f"{time_left} or 1e9 - max by ({HOLDER}) ({_present(subject)} or {subject.seen}) / 1e4"
+    lost = f"{nodes('gpumem_device_up')} == 0"
+    verdict, verdict_words = promql.coded(
+        *verdicts(nodes),
+        (_STEADY, running),
+        (style.ENDED, f"{seen} unless on (instance, gpu) {lost}"),
+    )
+    unused = ANYWHERE(promql.UNUSED_SINCE, promql.IS_UNUSED)
+    spare = f"{nodes(MEMORY)} and on (instance, gpu_uuid, pod, job_id) {unused}"
+    activity, activity_words = promql.coded(
+        *activities(), (style.STATES["unused"], spare), (_ACTIVE, nodes(MEMORY))
+    )
+    watched = f"\nand on (instance) {nodes(promql.WATCHED)}"
+    wasted = nodes(promql.PROCESS_STATE, 'state=~"orphaned|stopped|idle"')
+    urgency = either(
+        nodes(LEAK),
+        f"1e9 - {wasted} / 1e4",
+        f"1e9 + 0 * ({nodes(VERDICT)} or {nodes(promql.STALLED)})",
+        f"2e9 - {running} / 1e4",
+        f"3e9 - {seen} / 1e4",
     )
     return table(
         title,
-        f"The {LIMIT} most urgent, then those that ended, with what they last held. {EXPLAINED}",
-        f"0 * ({sizes})\n+ on ({HOLDER}) group_left () (1e10 * {codes}\n+ ({urgency}))",
+        f"The {LIMIT} most urgent, then those that ended, with what they last held. A row "
+        f"without a GPU is host RAM. {VERDICTS} {ACTIVITIES} Unused: it works on another GPU.",
         HOLDER,
+        either(*rows),
         (
-            Number("State", codes, units.NoUnit, 130, {**words, ended: style.ENDED}),
-            columns.duration("Time left", time_left),
-            Number("Memory", sizes),
+            columns.state("Verdict", f"({verdict}){watched}", verdict_words, "Unknown"),
+            columns.state("Activity", f"({activity}){watched}", activity_words),
+            columns.time_left(time_left(nodes)),
+            Number("Memory", f"{seen}\nor on ({HOLDER}) {nodes(promql.HELD)}"),
             *more,
             columns.GPU,
-            columns.PROCESS,
+            columns.PROCESS._replace(
+                expr=promql.with_program(seen, in_range(nodes(promql.PROCESS_INFO)))
+            ),
             columns.OWNER,
-            columns.moment("Last seen", last_seen),
-            *columns.LINKED,
+            order(urgency),
         ),
-        notes,
-        columns.with_holder,
-        height=7,
+        if_empty,
+        labels=f"{seen}\nor on ({HOLDER}) {nodes(promql.HELD)}",
+        height=8,
     )

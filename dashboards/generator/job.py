@@ -4,17 +4,14 @@ from grafana_foundation_sdk.builders import stat, timeseries
 from grafana_foundation_sdk.models import units
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from . import columns, devices, findings, promql, style
+from . import alerts, columns, devices, promql, style
 from .page import FILTERS, JOB, MOST_NODES, SHOWN_NODES, filters, page, shown_nodes
-from .panels import DASHED, Lines, graph, provenance
-from .promql import ALLOCATION, MEMORY, WASTED_GPUS, in_range
-from .subject import Subject
+from .panels import Lines, by_state, graph, provenance
+from .promql import ALLOCATION, MEMORY, STALLED, WASTED_GPUS, either, in_range
+from .subject import Subject, status, status_figure
 
 CHOSEN = promql.chosen(*FILTERS[JOB])
 SHOWN = CHOSEN.narrowed(SHOWN_NODES.matchers)
-_METRICS = (ALLOCATION, MEMORY, promql.HOST_MEMORY)
-JOBS = Subject(CHOSEN, SHOWN, SHOWN_NODES, _METRICS, promql.chosen("cluster"))
-_MOST_LINES = 64
 
 
 def _figures() -> list[stat.Panel]:
@@ -23,26 +20,26 @@ def _figures() -> list[stat.Panel]:
 
     given = CHOSEN(ALLOCATION)
     return [
-        JOBS.figure(
+        status_figure(
             "GPUs given",
             "Cards or MIG instances that the scheduler gave it. Unknown while allocations are off.",
             count(given),
             known=given,
         ),
-        JOBS.figure("GPUs in use", "Where it has a process.", count(CHOSEN(MEMORY))),
-        JOBS.figure(
+        status_figure("GPUs in use", "Where it has a process.", count(CHOSEN(MEMORY))),
+        status_figure(
             "GPUs unused",
             "Given to it, with no process of its own there, or only an idle context.",
-            count(CHOSEN(promql.UNUSED)),
+            count(CHOSEN(promql.UNUSED_SINCE, promql.IS_UNUSED)),
             known=given,
         ).color_scheme(style.fixed(style.UNUSED)),
-        JOBS.figure(
+        status_figure(
             "Look stalled",
             "GPUs where its ranks spin or wait, and seem to make no progress.",
-            count(CHOSEN(promql.STALLED)),
+            count(CHOSEN(STALLED)),
             none="None seen",
         ).color_scheme(style.fixed(style.STALLED)),
-        JOBS.figure(
+        status_figure(
             "GPU-hours wasted",
             "Unused, idle, stopped, orphaned or stalled, in this time range.",
             promql.hours(CHOSEN(WASTED_GPUS)),
@@ -53,12 +50,12 @@ def _figures() -> list[stat.Panel]:
 
 def _by_gpu(title: str, description: str, metric: str, unit: str) -> timeseries.Panel:
     card = "instance, gpu"
-    shown = f"topk({_MOST_LINES}, group by ({card}) ({JOBS.seen}))"
+    its_gpus = f"({SHOWN(ALLOCATION)} or {SHOWN(MEMORY)})"
     values = f"max by ({card}) (avg_over_time({SHOWN_NODES(metric)}[5m]))"
     return graph(
         title,
-        f"Of up to {_MOST_LINES} of its GPUs. {description} Point at a line for its name.",
-        [Lines(f"{values} and on ({card}) {JOBS.present} and {shown}", "{{instance}} GPU {{gpu}}")],
+        f"Of its GPUs on up to {MOST_NODES} nodes. {description} Point at a line for its name.",
+        [Lines(f"{values}\nand on ({card}) {its_gpus}", "{{instance}} GPU {{gpu}}")],
         unit,
         width=8,
         has_legend=False,
@@ -66,31 +63,34 @@ def _by_gpu(title: str, description: str, metric: str, unit: str) -> timeseries.
 
 
 def build() -> Dashboard:
-    gpus = f"({in_range(SHOWN(ALLOCATION))} or on ({devices.SHARE}) "
-    gpus += f"sum without (pid, command, container) ({in_range(SHOWN(MEMORY))}))"
-    left = (style.ENDED, promql.where_sighted(SHOWN_NODES("gpumem_device_blind"), SHOWN_NODES))
-    wasted = [
-        Lines("sum(" + CHOSEN(WASTED_GPUS, f'state="{state}"') + ")", *style.STATES[state])
-        for state in style.WASTED
-    ]
-    given = Lines(f"sum({CHOSEN('gpumem_device_allocation_gpus')})", "Given", style.PLAIN, DASHED)
+    jobs = Subject(SHOWN, SHOWN_NODES, SHOWN_NODES("ALERTS", alerts.UNWATCHED))
+    # In a stall, the rank that the others wait for is the one to look at.
+    urgent = either(CHOSEN(promql.LEAK), CHOSEN(STALLED, '_alone="true"'))
+    present = either(*map(CHOSEN, (ALLOCATION, MEMORY, promql.HOST_MEMORY)))
+    wasted = by_state(CHOSEN, WASTED_GPUS, style.WASTED)
+    given = Lines(
+        f"sum({CHOSEN('gpumem_device_allocation_gpus')})", "Given", style.PLAIN, is_reference=True
+    )
     place = (columns.NODE, columns.GPU)
     return page(
         JOB,
         "does it use its GPUs?",
-        [*filters(JOB, *_METRICS), shown_nodes(CHOSEN, *_METRICS)],
+        [
+            *filters(JOB, promql.OWNER_INFO),
+            shown_nodes(CHOSEN, urgent, promql.OWNER_INFO),
+            status(present, in_range(SHOWN_NODES("gpumem_up")), CHOSEN(promql.OUT_OF_MEMORY)),
+        ],
         [
             *_figures(),
             provenance(SHOWN_NODES),
-            findings.what_is_wrong(JOBS, place, 5),
-            findings.what_to_do(JOBS, [], 4),
+            alerts.what_is_wrong(jobs, place, 5),
+            alerts.what_to_do(jobs, [], 5),
             devices.gpu_table(
                 f"Its GPUs, on up to {MOST_NODES} nodes",
-                gpus,
-                SHOWN,
+                in_range(SHOWN(ALLOCATION)),
+                in_range(SHOWN(MEMORY)),
                 SHOWN_NODES,
-                (*place, columns.OWNER),
-                left,
+                place,
             ),
             graph(
                 "GPUs wasted",
@@ -110,5 +110,5 @@ def build() -> Dashboard:
                 "Power", "In a stall it falls, and stays.", "gpumem_device_power_watts", units.Watt
             ),
         ],
-        [devices.alert_annotation(SHOWN)],
+        [alerts.annotation(SHOWN)],
     )

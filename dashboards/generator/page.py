@@ -6,7 +6,7 @@ from grafana_foundation_sdk.builders import dashboard as builder
 from grafana_foundation_sdk.cog.builder import Builder
 from grafana_foundation_sdk.models import dashboard as model
 
-from .promql import ALL, WAITS_ALONE, Scope, chosen, in_range
+from .promql import ALL, MEMORY, Scope, chosen, in_range, ranked
 
 DATASOURCE = model.DataSourceRef("prometheus", "${datasource}")
 FLEET, GPU, PROCESS = "gpumem-fleet", "gpumem-gpu", "gpumem-process"
@@ -24,13 +24,13 @@ _GRAFANA_11_SCHEMA = 39
 
 # With every filter open, a large fleet would otherwise read each process's history many times.
 MOST_NODES = 16
-SHOWN_NODES = Scope('instance=~"$shown_instance", instance!=""')
+SHOWN_NODES = Scope('instance=~"$nodes"')
 
 
 def variable(name: str, query: str) -> builder.QueryVariable:
-    """Its choices are read when the dashboard opens.
+    """Return a variable whose choices are read once, when the dashboard opens.
 
-    Were they read at each refresh, Grafana would swap a PID or node that has gone for another.
+    If they were read at each refresh, Grafana would swap a PID or node that has gone for another.
     """
     return (
         builder.QueryVariable(name)
@@ -47,21 +47,29 @@ def _all_at_first(choice: builder.QueryVariable) -> builder.QueryVariable:
 
 
 def label_filter(name: str, query: str) -> builder.QueryVariable:
-    """Its "All" also matches series that lack the label."""
+    """Return a filter whose "All" also matches series that lack the label."""
     return _all_at_first(variable(name, query)).all_value(".*")
 
 
-def filters(uid: str, *metrics: str) -> list[builder.QueryVariable]:
-    """Each narrows the choices of those after it."""
+def filters(uid: str, metric: str, **other_metrics: str) -> list[builder.QueryVariable]:
+    """Return the dashboard's filters. Each narrows the choices of those after it."""
     names = FILTERS[uid]
-    return [
-        label_filter(name, f"label_values({chosen(*names[:position]).any_of(*metrics)}, {name})")
+    selectors = (
+        chosen(*names[:position])(other_metrics.get(name, metric))
         for position, name in enumerate(names)
+    )
+    return [
+        label_filter(name, f"label_values({selector}, {name})")
+        for name, selector in zip(names, selectors, strict=True)
     ]
 
 
 def hidden_list(name: str, label: str, expr: str) -> builder.QueryVariable:
-    """Stands for each value of the label in the result, and for nothing else."""
+    """Return a hidden variable that stands for each value of the label in a query's result.
+
+    It is always set to "All", so a copied URL never carries a stale value. With no result, it
+    matches only series that lack the label.
+    """
     return (
         _all_at_first(variable(name, f"query_result(group by ({label}) ({expr}))"))
         .regex(f'/{label}="([^"]+)"/')
@@ -70,19 +78,16 @@ def hidden_list(name: str, label: str, expr: str) -> builder.QueryVariable:
     )
 
 
-def shown_nodes(scope: Scope, *metrics: str) -> builder.QueryVariable:
-    """First those with a page, a rank that waits or a ticket; then where it runs, or ran."""
-    ours = scope.narrowed('origin="gpumem", instance!=""')
-    pages = ours("ALERTS", 'severity="critical"')
-    ranked = (pages, scope(WAITS_ALONE), ours("ALERTS"), *map(scope, metrics))
-    now = " or ".join(f"{-rank} * group by (instance) ({each})" for rank, each in enumerate(ranked))
-    earlier = " or ".join(in_range(scope(metric)) for metric in metrics)
-    nodes = f"topk({MOST_NODES}, {now} or -9 * group by (instance) ({earlier}))"
-    return hidden_list("shown_instance", "instance", nodes)
+def shown_nodes(scope: Scope, urgent: str, *metrics: str) -> builder.QueryVariable:
+    """Choose the nodes whose history is read: by `urgent`, alerts, processes, then `metrics`."""
+    now = (urgent, scope("ALERTS", 'origin="gpumem"'), scope(MEMORY))
+    scores = ranked(*now, *(in_range(scope(metric)) for metric in metrics))
+    nodes = f"bottomk({MOST_NODES}, min by (instance) ({scores}))"
+    return hidden_list("nodes", "instance", nodes)
 
 
 def row_link(title: str, uid: str, *columns: str, keep: Sequence[str] = ()) -> model.DashboardLink:
-    """Sets variables from a row's columns, keeps some as they are, and opens the rest."""
+    """Return a link that sets filters from a row's columns, keeps some, and opens the rest."""
 
     def parameter(name: str) -> str:
         if name in columns:
@@ -95,7 +100,7 @@ def row_link(title: str, uid: str, *columns: str, keep: Sequence[str] = ()) -> m
 
 
 def _one_node(uid: str) -> builder.QueryVariable:
-    """The GPU dashboard shows one node, and can't take several or all. It gets the first."""
+    """Return the first chosen node, for the link to the GPU dashboard, which takes only one."""
     nodes = SHOWN_NODES if uid in (PROCESS, JOB) else chosen("instance")
     return variable("one_node", f"label_values({nodes('gpumem_up')}, instance)").hide(
         model.VariableHide.HIDE_VARIABLE
@@ -117,7 +122,7 @@ def _page_link(source: str, target: str) -> builder.DashboardLink:
 
 
 class Annotation(model.AnnotationQuery):
-    """The SDK lacks the fields that the Prometheus data source reads."""
+    """An annotation with the Prometheus data source's own fields, which the SDK lacks."""
 
     def __init__(
         self, name: str, colour: str, expr: str, title: str, text: str, value_is_time: bool = False

@@ -13,16 +13,26 @@ from grafana_foundation_sdk.models.prometheus import QueryEditorMode
 
 from . import style
 from .page import DATASOURCE
-from .promql import Scope
+from .promql import Scope, either, in_range
 
-DASHED: dict[str, object] = {"fill": "dash", "dash": [10, 10]}
-DOTTED: dict[str, object] = {"fill": "dot", "dash": [0, 10]}
+NONE, NONE_KNOWN, NONE_NOW, NO_PRICE = 0, -1, -2, -3
+_NOTHING: style.Words = {
+    NONE: ("None", style.FINE),
+    NONE_KNOWN: ("None known", style.UNKNOWN),
+    NONE_NOW: ("None now", style.PLAIN),
+    NO_PRICE: ("No price set", style.UNKNOWN),
+}
+_REFERENCE_LINE = [
+    DynamicConfigValue("custom.lineStyle", {"fill": "dash", "dash": [10, 10]}),
+    DynamicConfigValue("custom.stacking", {"mode": "none", "group": "A"}),
+    DynamicConfigValue("custom.fillOpacity", 0),
+]
 
 
-def query(position: int, expr: str) -> prometheus.Dataquery:
+def query(name: str, expr: str) -> prometheus.Dataquery:
     return (
         prometheus.Dataquery()
-        .ref_id(ascii_uppercase[position])
+        .ref_id(name)
         .datasource(DATASOURCE)
         .editor_mode(QueryEditorMode.CODE)
         .expr(expr)
@@ -36,14 +46,13 @@ def figure(
     words: style.Words | None = None,
     colour: str = style.PLAIN,
     unit: str = units.NoUnit,
-    width: int = 4,
 ) -> stat.Panel:
     return (
         stat.Panel()
         .title(title)
         .description(description)
         .datasource(DATASOURCE)
-        .with_target(query(0, expr).instant())
+        .with_target(query("A", expr).instant())
         .unit(unit)
         .color_scheme(style.fixed(colour))
         .mappings([style.value_map(words or {}), style.missing_as(style.NO_DATA)])
@@ -52,16 +61,21 @@ def figure(
         .graph_mode(options.BigValueGraphMode.NONE)
         .color_mode(options.BigValueColorMode.VALUE)
         .orientation(options.VizOrientation.AUTO)
-        .span(width)
+        .span(4)
         .height(3)
     )
+
+
+def tally(title: str, description: str, colour: str, *exprs: str) -> stat.Panel:
+    """Return a figure with the first result of the queries. The later ones say why it is none."""
+    return figure(title, description, either(*exprs), _NOTHING, colour)
 
 
 def provenance(nodes: Scope) -> stat.Panel:
     return figure(
         "Data",
         "Simulated if any chosen node ran the exporter's demo in this time range.",
-        f"max(last_over_time({nodes('gpumem_simulated')}[$__range]))",
+        f"max({in_range(nodes('gpumem_simulated'))})",
         {0: ("Measured", style.PLAIN), 1: ("Simulated", style.SIMULATED)},
     )
 
@@ -70,8 +84,14 @@ class Lines(NamedTuple):
     expr: str
     legend: str
     colour: str = ""
-    # A reference line is neither stacked nor filled.
-    reference: dict[str, object] | None = None
+    is_reference: bool = False  # dashed, and neither stacked nor filled
+
+
+def by_state(scope: Scope, metric: str, states: Sequence[str]) -> list[Lines]:
+    return [
+        Lines("sum(" + scope(metric, f'state="{state}"') + ")", *style.STATES[state])
+        for state in states
+    ]
 
 
 def graph(
@@ -104,19 +124,11 @@ def graph(
         .span(width)
         .height(8)
     )
-    for position, line in enumerate(lines):
-        panel.with_target(query(position, line.expr).range().legend_format(line.legend))
-        settings = style.properties(
-            {
-                "color": line.colour and style.fixed(line.colour).build(),
-                "custom.lineStyle": line.reference,
-            }
-        )
-        if line.reference and stacked:
-            settings += style.properties({"custom.stacking": {"mode": "none", "group": "A"}})
-            settings.append(DynamicConfigValue("custom.fillOpacity", 0))
-        if settings:
-            panel.override_by_query(ascii_uppercase[position], settings)
+    for name, line in zip(ascii_uppercase, lines, strict=False):
+        panel.with_target(query(name, line.expr).range().legend_format(line.legend))
+        if line.colour:
+            colour = DynamicConfigValue("color", style.fixed(line.colour).build())
+            panel.override_by_query(name, [colour, *(_REFERENCE_LINE if line.is_reference else ())])
     return panel
 
 
@@ -130,7 +142,7 @@ def timeline(
         .datasource(DATASOURCE)
         .interval("1m")
         .max_data_points(500)
-        .with_target(query(0, expr).range().legend_format(legend))
+        .with_target(query("A", expr).range().legend_format(legend))
         # Coloured by thresholds, a timeline would show their bounds in place of the words.
         .color_scheme(style.fixed(style.UNKNOWN))
         .mappings([style.value_map(words)])

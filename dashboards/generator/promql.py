@@ -1,153 +1,110 @@
-"""PromQL that the dashboards share. Joins happen here, where tests can run them."""
+"""The series that the dashboards read, and helpers that write PromQL."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .style import Word, Words
 
-# What a link passes for a variable that it leaves open.
+# The value of a filter that is left open.
 ALL = "All"
-# These tell holders apart. Host RAM has no gpu_uuid, and a job's workers together have no pid.
-HOLDER = "instance, gpu_uuid, pid, command, user, pod, job_id"
+# These labels tell holders apart. Host RAM has no gpu_uuid, and a job's workers have no pid.
+HOLDER = "instance, gpu_uuid, pid, user, pod, job_id"
+OWNER = "instance, user, pod, job_id"
 
 MEMORY = "gpumem_process_memory_used_bytes"
 HOST_MEMORY = "gpumem_process_host_memory_bytes"
 LIVE = "gpumem_process_pool_live_bytes"
 RESERVED = "gpumem_process_pool_reserved_bytes"
-SITE = "gpumem_process_site_growth_bytes"
-ALLOCATION = "gpumem_device_allocation_info"
-XID_TIME = "gpumem_device_xid_last_timestamp_seconds"
-OUTSIDE = "gpumem_process_outside_allocation"
 HELD = "gpumem_growth_held_bytes"
-TREND = "gpumem_growth_trend"
-FLOOR = "holder:gpumem_floor_bytes:min5m"
+ALLOCATION = "gpumem_device_allocation_info"
+OUTSIDE = "gpumem_process_outside_allocation"
+PROCESS_INFO = "gpumem_process_info"
+OWNER_INFO = "gpumem_owner_info"
+UNUSED_SINCE = "gpumem_allocation_unused_since_seconds"
+IS_UNUSED = 'state="unused"'
+OUT_OF_MEMORY = "gpumem_out_of_memory_timestamp_seconds"
+RAN_OUT_BEFORE = "gpumem_process_earlier_out_of_memory_times"
 VERDICT = "holder:gpumem_verdict:code"
 LEAK = "holder:gpumem_leak:held"
+TIME_LEFT = "holder:gpumem_time_left_seconds:min"
 PROCESS_STATE = "process:gpumem_memory_bytes:by_state"
 STALLED = "process:gpumem_stalled:seen"
-WAITS_ALONE = "process:gpumem_stalled:waits_alone"
 NODE_STATE = "instance:gpumem_memory_bytes:by_state"
-UNUSED = "allocation:gpumem_gpus:unused"
 WASTED_GPUS = "owner:gpumem_gpus:by_state"
-GROWING = 2
+# The nodes where a fault would be found. Elsewhere, having no finding is not good news.
+WATCHED = "instance:gpumem_watched:info"
 
 
 @dataclass(frozen=True)
 class Scope:
-    """Label matchers. Calling it selects a metric by them, and by any more that are given."""
+    """Label matchers. Calling a scope selects a metric by them, and by any more that are given."""
 
-    matchers: str
+    matchers: str = ""
 
     def __call__(self, metric: str, *more: str) -> str:
-        return f"{metric}{{{', '.join(filter(None, (self.matchers, *more)))}}}"
-
-    def any_of(self, *metrics: str) -> str:
-        if len(metrics) == 1:
-            return self(metrics[0])
-        return self("", f'__name__=~"{"|".join(metrics)}"')
+        matchers = ", ".join(filter(None, (self.matchers, *more)))
+        return f"{metric}{{{matchers}}}" if matchers else metric
 
     def narrowed(self, matcher: str) -> "Scope":
         return Scope(f"{self.matchers}, {matcher}")
 
 
+# For series that exist only while a finding holds, and so are few on any fleet.
+ANYWHERE = Scope()
+
+
 def chosen(*variables: str) -> Scope:
-    """Each variable is named after the label that it filters."""
+    """Select by dashboard variables, each of which is named after the label that it filters."""
     return Scope(", ".join(f'{name}=~"${name}"' for name in variables))
 
 
-def relabel(expr: str, label: str, value: str, source: str = "", pattern: str = "") -> str:
-    return f'label_replace({expr},\n"{label}", "{value}", "{source}", "{pattern}")'
+def either(*exprs: str) -> str:
+    return "\nor ".join(exprs)
 
 
-def defaults(expr: str, **values: str) -> str:
-    """Fills in absent labels, so that no column or link depends on the scheduler."""
-    for label, value in values.items():
-        expr = relabel(expr, label, value, label)
-    return expr
-
-
-def joined(expr: str, label: str, separator: str, sources: Iterable[str]) -> str:
-    quoted = ", ".join(f'"{source}"' for source in sources)
+def joined(expr: str, label: str, sources: str, separator: str = "|") -> str:
+    quoted = ", ".join(f'"{source}"' for source in sources.split(", "))
     return f'label_join({expr},\n"{label}", "{separator}", {quoted})'
 
 
-def with_owner(expr: str) -> str:
-    """Adds `owner`, such as "alice, ml/trainer-0" or "bob, job 4411 sweep"."""
-    expr = joined(expr, "in_pod", "/", ("namespace", "workload", "pod"))
-    expr = relabel(expr, "in_pod", ", $1/$2", "in_pod", "([^/]+)/(?:.*/)?([^/]+)/?")
-    expr = relabel(expr, "in_pod", "", "in_pod", "[^,].*")
-    expr = joined(expr, "in_job", " ", ("job_id", "job_name"))
-    expr = relabel(expr, "in_job", ", job $1", "in_job", "([^ ].*?) ?")
-    expr = relabel(expr, "in_job", "", "job_id")
-    expr = joined(expr, "owner", "", ("user", "in_pod", "in_job"))
-    return defaults(relabel(expr, "owner", "$1", "owner", ", (.*)"), owner="-")
+def literal(**labels: str) -> str:
+    """Return one series with just these labels, which `absent` takes from its selector."""
+    matchers = ", ".join(f'{name}="{value}"' for name, value in labels.items())
+    return f"absent(nothing{{{matchers}}})"
 
 
-def with_process(expr: str) -> str:
-    """Adds `process`, such as "4242 python"."""
-    expr = relabel(joined(expr, "process", " ", ("pid", "command")), "process", "-", "pid")
-    expr = relabel(expr, "process", "all workers", "kind", "workers")
-    return relabel(expr, "process", "not known", "kind", "device")
-
-
-def first_of(*exprs: str) -> str:
-    """The first that has any series."""
-    return "\nor on ()\n".join(f"({expr})" for expr in exprs)
-
-
-def constant(value: float | str, while_present: str) -> str:
+def constant(value: float, while_present: str) -> str:
     return f"{value} * group({while_present})"
 
 
-def coded(key: str, *states: tuple[Word, str], first: int = 0) -> tuple[str, Words]:
-    """For each value of the key's labels, the code of the first state that has such a series."""
-    each = (f"{code} + 0 * ({when})" for code, (_, when) in enumerate(states, first))
-    words: Words = {code: word for code, (word, _) in enumerate(states, first)}
-    return f"min by ({key}) (" + "\nor ".join(each) + ")", words
+def ranked(*exprs: str) -> str:
+    """Give the series of each query that query's position. With `min`, the earliest wins."""
+    return either(*(f"{position} + 0 * ({expr})" for position, expr in enumerate(exprs)))
+
+
+def coded(*states: tuple[Word, str]) -> tuple[str, Words]:
+    """Return the ranked queries of the states, and the word for each rank."""
+    return ranked(*(when for _, when in states)), dict(enumerate(word for word, _ in states))
 
 
 def in_range(selector: str) -> str:
-    """Its last value in the time range. A graph reads that once, and not for each point."""
-    return f"last_over_time({selector}[$__range] @ end())"
+    """Return the last value in the time range, for an instant query."""
+    return f"last_over_time({selector}[$__range])"
 
 
-def sighted(nodes: Scope) -> str:
-    """The nodes whose exporter sees processes. A blind one notices only on a GPU in use."""
-    no_list = 'gpumem_source_success{source=~"driver_processes|process_memory"} == 0'
-    blind = f"max by (instance) ({nodes('gpumem_device_blind')})"
-    return f"({blind} == 0 unless on (instance) {no_list})"
-
-
-def where_sighted(expr: str, nodes: Scope) -> str:
-    """Elsewhere, a process that is missing from the data may still be running."""
-    lost = f"{nodes('gpumem_device_up')} == 0"
-    return f"(({expr}) and on (instance) {sighted(nodes)} unless on (instance, gpu) {lost})"
-
-
-def watched(nodes: Scope) -> str:
-    """The nodes where a fault would be found. Elsewhere, no finding is not good news."""
+def with_program(processes: str, info: str) -> str:
+    """Add each process's `_program` label, where the series of `info` have one."""
+    names = f"topk by (instance, pid) (1, {info})"
     return (
-        f'({sighted(nodes)} and on (instance) {NODE_STATE}{{state=~"free|active|unknown"}}'
-        " and on (instance) gpumem_growth_followed_holders)"
+        f"{processes} * on (instance, pid) group_left (_program) {names}\n"
+        f"or ignoring (_program) {processes}"
     )
 
 
-def growth_per_hour(scope: Scope) -> str:
-    """A leak keeps its last rate between two steps, as its alert does."""
-    rate = scope("holder:gpumem_growth_bytes_per_second:sustained")
-    return (
-        f"3600 * max by ({HOLDER}) ({rate} and {scope(TREND)} == {GROWING}\n"
-        f"or last_over_time({rate}[6h]) and ignoring (severity) {scope(LEAK)})"
-    )
-
-
-def time_left(scope: Scope) -> str:
-    return (
-        f"min by ({HOLDER}) ({scope(LEAK)}\n"
-        f"or {scope('holder:gpumem_time_left_seconds:min')} and {scope(TREND)} == {GROWING})"
-    )
+def happened(timestamps: str) -> str:
+    """Return the events of the time range, from a series whose value is the event's time."""
+    return f"({in_range(timestamps)} > time() - $__range_s)"
 
 
 def hours(selector: str, by: str = "") -> str:
-    """The rules record once a minute, so a sample counts for a minute and a gap for nothing."""
-    return f"sum by ({by}) (sum_over_time({selector}[$__range])) / 60"
+    """Add up a series over time. The rules record once a minute, so each sample is a minute."""
+    return f"sum{f' by ({by}) ' if by else ''}(sum_over_time({selector}[$__range])) / 60"

@@ -30,7 +30,8 @@ Words = Mapping[int | str, Word]
 ENDED: Word = ("Ended", UNKNOWN)
 NOT_KNOWN: Word = ("Unknown", UNKNOWN)
 NOT_FOUND: Word = ("Not found", UNKNOWN)
-LOOKS_STALLED: Word = ("Looks stalled", STALLED)
+OUT_OF_MEMORY: Word = ("Out of memory", URGENT)
+NOT_GIVEN: Word = ("Not given to it", WARNING)
 # The recorded `state` label.
 STATES: Mapping[str, Word] = {
     "active": ("Active", FINE),
@@ -53,9 +54,15 @@ def value_map(words: Words) -> model.ValueMap:
     )
 
 
+def band(start: float, end: float, word: Word) -> model.RangeMap:
+    result = model.ValueMappingResult(*word)
+    return model.RangeMap(model.DashboardRangeMapOptions(start, end, result))
+
+
 def rewritten(pattern: str, text: str) -> model.RegexMap:
-    result = model.ValueMappingResult(text)
-    return model.RegexMap(model.DashboardRegexMapOptions(f"^{pattern}$", result))
+    """Replace a text that matches the whole pattern, or each match of a /pattern/g."""
+    pattern = pattern if pattern.startswith("/") else f"^{pattern}$"
+    return model.RegexMap(model.DashboardRegexMapOptions(pattern, model.ValueMappingResult(text)))
 
 
 def missing_as(text: str) -> model.SpecialValueMap:
@@ -71,5 +78,5 @@ def fixed(colour: str) -> FieldColor:
 
 
 def properties(settings: Mapping[str, object]) -> list[model.DynamicConfigValue]:
-    """For an override. Empty settings are left out."""
+    """Return the settings of a field override, without the empty ones."""
     return [model.DynamicConfigValue(name, value) for name, value in settings.items() if value]

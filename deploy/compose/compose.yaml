@@ -26,7 +26,7 @@ services:
     volumes:
       - /etc/passwd:/host/passwd:ro
       - /sys/fs/cgroup:/host/cgroup:ro
-      # The image's STATE_DIRECTORY: the leak history outlives the container.
+      # The image's STATE_DIRECTORY: it keeps the leak history when the container is replaced.
       - exporter:/var/lib/gpumem-exporter
     deploy:
       resources:

@@ -10,5 +10,5 @@ scrape_configs:
   - job_name: gpumem-exporter
     static_configs:
       - targets: [exporter:19835]
-        # What alerts and dashboards call this machine.
+        # This machine's name in alerts and dashboards.
         labels: {instance: localhost, node: localhost}

@@ -1,5 +1,6 @@
 # For a Prometheus without the operator: it finds the chart's pods through the API, and needs `list`
 # and `watch` on pods. Leave `namespace`, `pod` and `container` unset here: they name the workload.
+# The chart's NetworkPolicy must admit this Prometheus: see networkPolicy.from in docs/kubernetes.md.
 scrape_configs:
   - job_name: gpumem-exporter
     scrape_interval: 15s

@@ -1,3 +1,3 @@
 """Who holds this GPU's memory, is it leaking, and what to do about it."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -1,5 +1,8 @@
-"""The entry point. Python ends with status 1 on a failed import, and for `check` that would mean
-leftovers. So this file imports nothing that a half-finished upgrade can break."""
+"""The entry point.
+
+Python exits with status 1 on a failed import, and from `check` that status means leftovers. So this
+file imports nothing that a half-finished upgrade can break, and turns such a failure into status 2.
+"""
 
 import sys
 

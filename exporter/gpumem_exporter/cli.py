@@ -13,15 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from gpumem_exporter import __version__
-from gpumem_exporter.backtest import flags as backtest_flags
-from gpumem_exporter.demo import INCIDENTS
-from gpumem_exporter.errors import UsageError
-from gpumem_exporter.flags import number
-from gpumem_exporter.report import flags as report_flags
-from gpumem_exporter.run import flags as run_flags
-from gpumem_exporter.stack import flags as stack_flags
+from gpumem_exporter.commands.backtest import flags as backtest_flags
+from gpumem_exporter.commands.demo import INCIDENTS
+from gpumem_exporter.commands.inspect import flags as inspect_flags
+from gpumem_exporter.commands.report import flags as report_flags
+from gpumem_exporter.commands.run import flags as run_flags
+from gpumem_exporter.commands.stack import flags as stack_flags
+from gpumem_exporter.model.errors import UsageError
+from gpumem_exporter.plumbing.flags import DEFAULT_PORT, number
 
-DEFAULT_PORT = 19835
+# The commands that are packages. Each has its entry point in command.py.
+_PACKAGES = ("backtest", "demo", "inspect", "report", "run", "stack")
 # Left to find the terminal's width, argparse imports shutil and three compression libraries.
 _STYLE: dict[str, Any] = {
     "allow_abbrev": False,
@@ -74,7 +76,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="gpumem-exporter",
         description="Who holds this GPU's memory? With no command, serves Prometheus metrics at "
-        "/metrics and a table at /. It only observes.",
+        "/metrics and a table at /. The server only observes.",
         epilog="SIGUSR1 makes the server let go of the driver, for a GPU reset. SIGUSR2 resumes.",
         **_STYLE,
     )
@@ -149,9 +151,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     text = "run a command, then say whether it leaked, at which line, and why it died"
     run_flags.add_flags(command("run", text))
+    text = "look inside a running Python process: what holds its GPU memory, and what grows"
+    inspect_flags.add_flags(command("inspect", text))
     text = "list the leak alerts that your own history would have raised"
     backtest_flags.add_flags(command("backtest", text))
-    text = "from Prometheus: how a job used its GPUs, who held what when, or who wasted most"
+    text = "from Prometheus: how a job or workload used GPUs, who held what, or who wasted most"
     report_flags.add_flags(command("report", text))
 
     assets = command("assets", "write out the rules, Alertmanager's config and the dashboards")
@@ -182,8 +186,9 @@ def _run(options: argparse.Namespace) -> int:
         level=options.log_level.upper() if serves else "ERROR",
         format="%(asctime)s %(levelname)s %(message)s",
     )
-    command = import_module(f"gpumem_exporter.commands.{options.command or 'serve'}")
-    return int(command.run(options))
+    name = options.command or "serve"
+    module = f"{name}.command" if name in _PACKAGES else name
+    return int(import_module(f"gpumem_exporter.commands.{module}").run(options))
 
 
 def _fail(message: str) -> int:

@@ -1,62 +1,108 @@
-"""The settings of --config.file, and their defaults."""
+"""The settings of --config.file: their types, limits and defaults.
+
+docs/configuration.md explains each key. `yamlfile` reads the file by these declarations.
+"""
 
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Annotated
 
-from gpumem_exporter.model import Owner
+from msgspec import Meta, Struct
 
-if TYPE_CHECKING:
-    from gpumem_exporter.yamlfile import Value
+from gpumem_exporter.model.snapshot import Owner
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-# Ours, the scrape's and the alerts'. `user` is the one that a pod may supply.
-_TAKEN_LABELS = {*Owner._fields, "gpu", "gpu_uuid", "reason", "xid", "job", "instance", "node"}
-_TAKEN_LABELS |= {"alertname", "alertstate", "severity", "le", "quantile"}
-_TAKEN_LABELS -= {"user", "extra"}
-_DAY = 86400
-_MOST_REPEATS = 100_000
+_DAY_SECONDS = 86400
+_MAX_PATTERN_REPEATS = 100_000
+# The labels that the exporter, Prometheus or the alerts set. Only `user` may come from a pod.
+_RESERVED_LABELS = {
+    *Owner._fields,
+    *("gpu", "gpu_uuid", "reason", "xid", "job", "instance", "node"),
+    *("alertname", "alertstate", "severity", "le", "quantile"),
+} - {"user", "extra"}
 
 
-class DriverConfig(NamedTuple):
-    activity_interval_seconds: float = 7.5
-    start_timeout_seconds: float = 25
-    release_seconds: float = 900
+def _watch_pattern(text: str) -> re.Pattern[str]:
+    if not text.strip():
+        raise ValueError("an empty pattern would match every process")
+    try:
+        pattern = re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"{text!r} is not a regular expression: {error}") from error
+    # The matcher expands a count such as {400} in memory, and the counts of groups multiply.
+    group_repeats = math.prod(int(count) or 1 for count in re.findall(r"\)\{(\d+)", text))
+    other_repeats = max(map(int, re.findall(r"(?<!\))\{(\d+)[,}]", text)), default=1)
+    if group_repeats * max(1, other_repeats) > _MAX_PATTERN_REPEATS:
+        raise ValueError(f"{text!r} counts more repeats than the limit of {_MAX_PATTERN_REPEATS:,}")
+    return pattern
 
 
-class GrowthConfig(NamedTuple):
-    step_seconds: float = 60
+def _label_name(text: str) -> str:
+    if not re.fullmatch(r"[a-zA-Z][a-zA-Z0-9_]*", text):
+        raise ValueError(f"{text!r} is not a label name: use letters, digits and _")
+    if text in _RESERVED_LABELS:
+        raise ValueError(f"the label {text!r} is taken; choose another name")
+    return text
 
 
-class OrphansConfig(NamedTuple):
-    grace_seconds: float = 120
+def _server_url(text: str) -> str:
+    if not re.fullmatch(r"(https?://[^/\s]+/?)?", text.strip(), re.IGNORECASE):
+        raise ValueError(f"expected https://HOST:PORT, found {text!r}")
+    return text.strip().rstrip("/")
 
 
-class ProcessesConfig(NamedTuple):
-    limit: int = 2000
-    watch: tuple[re.Pattern[str], ...] = ()
+def _gpu_name(text: str) -> str:
+    if not re.fullmatch(r"(/dev/nvidia)?[0-9]+|(GPU|MIG)-[\w/-]+", text.strip(), re.IGNORECASE):
+        raise ValueError(f"expected one GPU's index, UUID or /dev/nvidiaN, found {text!r}")
+    return text.strip()
 
 
-class KubernetesConfig(NamedTuple):
+_WatchPattern = Annotated[re.Pattern[str], Meta(extra={"parse": _watch_pattern})]
+_GpuName = Annotated[str, Meta(extra={"parse": _gpu_name})]
+# Pairs of a pod's label or annotation key, and the metric label that gets its value.
+_LabelMapping = tuple[tuple[str, Annotated[str, Meta(extra={"parse": _label_name})]], ...]
+
+
+class DriverConfig(Struct, frozen=True):
+    activity_interval_seconds: Annotated[float, Meta(ge=1, le=10)] = 7.5
+    start_timeout_seconds: Annotated[float, Meta(ge=1, le=600)] = 25
+    release_seconds: Annotated[float, Meta(ge=1, le=_DAY_SECONDS)] = 900
+
+
+class GrowthConfig(Struct, frozen=True):
+    step_seconds: Annotated[float, Meta(ge=0.1, le=600)] = 60
+
+
+class OrphansConfig(Struct, frozen=True):
+    grace_seconds: Annotated[float, Meta(ge=0, le=_DAY_SECONDS)] = 120
+
+
+class ProcessesConfig(Struct, frozen=True):
+    limit: Annotated[int, Meta(ge=1, le=100_000)] = 2000
+    watch: tuple[_WatchPattern, ...] = ()
+
+
+class KubernetesConfig(Struct, frozen=True):
     enabled: bool = True
     node_name: str = ""
-    api_server: str = ""
+    api_server: Annotated[str, Meta(extra={"parse": _server_url})] = ""
     token_file: Path = _SERVICE_ACCOUNT / "token"
     ca_file: Path = _SERVICE_ACCOUNT / "ca.crt"
-    pod_labels: tuple[tuple[str, str], ...] = ()  # (the pod's key, our label)
-    pod_annotations: tuple[tuple[str, str], ...] = ()
+    pod_labels: _LabelMapping = ()
+    pod_annotations: _LabelMapping = ()
+    events: bool = False
 
 
-class AllocationsConfig(NamedTuple):
+class AllocationsConfig(Struct, frozen=True):
     enabled: bool = False
     kubelet_socket: Path = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
     slurm_conf: Path | None = None
-    slurm_gpus: tuple[str, ...] = ()
+    slurm_gpus: Annotated[tuple[_GpuName, ...], Meta(extra={"unique": True})] = ()
     slurm_records: Path = Path("/run/gpumem-allocations")
 
 
-class Config(NamedTuple):
+class Config(Struct, frozen=True):
     driver: DriverConfig = DriverConfig()
     orphans: OrphansConfig = OrphansConfig()
     processes: ProcessesConfig = ProcessesConfig()
@@ -66,97 +112,11 @@ class Config(NamedTuple):
 
 
 def load_config(file: Path | None) -> Config:
+    """Read the config file, or return the defaults if there is none. Raises UsageError."""
     if file is None:
         return Config()
-    from gpumem_exporter import yamlfile
-
-    top = yamlfile.load(file).section(Config._fields)
-    orphans = top["orphans"].section(OrphansConfig._fields)
-    growth = top["growth"].section(GrowthConfig._fields)
-    return Config(
-        _driver(top["driver"]),
-        OrphansConfig(orphans["grace_seconds"].number(OrphansConfig().grace_seconds, 0, _DAY)),
-        _processes(top["processes"]),
-        _kubernetes(top["kubernetes"]),
-        GrowthConfig(growth["step_seconds"].number(GrowthConfig().step_seconds, 0.1, 600)),
-        _allocations(top["allocations"]),
+    from gpumem_exporter.plumbing import (
+        yamlfile,  # PyYAML takes memory, and most nodes have no config
     )
 
-
-def _allocations(value: "Value") -> AllocationsConfig:
-    keys, default = value.section(AllocationsConfig._fields), AllocationsConfig()
-    return AllocationsConfig(
-        keys["enabled"].flag(default.enabled),
-        keys["kubelet_socket"].path(default.kubelet_socket),
-        keys["slurm_conf"].path(Path()) if keys["slurm_conf"].text() else None,
-        _gpu_names(keys["slurm_gpus"].items()),
-        keys["slurm_records"].path(default.slurm_records),
-    )
-
-
-def _gpu_names(values: list["Value"]) -> tuple[str, ...]:
-    names = [value.text().strip() for value in values]
-    for value, name in zip(values, names, strict=True):
-        if not re.fullmatch(r"(/dev/nvidia)?[0-9]+|(GPU|MIG)-[\w/-]+", name, re.IGNORECASE):
-            value.fail(f"expected one GPU's index, UUID or /dev/nvidiaN, found {name!r}")
-        if names.count(name) > 1:
-            value.fail(f"{name} is given twice")
-    return tuple(names)
-
-
-def _driver(value: "Value") -> DriverConfig:
-    keys, default = value.section(DriverConfig._fields), DriverConfig()
-    return DriverConfig(
-        keys["activity_interval_seconds"].number(default.activity_interval_seconds, 1, 10),
-        keys["start_timeout_seconds"].number(default.start_timeout_seconds, 1, 600),
-        keys["release_seconds"].number(default.release_seconds, 1, _DAY),
-    )
-
-
-def _processes(value: "Value") -> ProcessesConfig:
-    keys = value.section(ProcessesConfig._fields)
-    return ProcessesConfig(
-        keys["limit"].whole_number(ProcessesConfig().limit, 1, 100_000),
-        tuple(_pattern(item) for item in keys["watch"].items()),
-    )
-
-
-def _pattern(value: "Value") -> re.Pattern[str]:
-    if not value.text().strip():
-        value.fail("an empty pattern would match every process")
-    try:
-        pattern = re.compile(value.text())
-    except (re.error, OverflowError, RecursionError) as error:
-        value.fail(f"{value.text()!r} is not a regular expression: {error}")
-    # The matcher writes counted repeats out in memory, and those of groups multiply.
-    of_groups = math.prod(int(n) or 1 for n in re.findall(r"\)\{(\d+)", pattern.pattern))
-    of_others = max(map(int, re.findall(r"(?<!\))\{(\d+)[,}]", pattern.pattern)), default=1)
-    if of_groups * max(1, of_others) > _MOST_REPEATS:
-        value.fail(f"{value.text()!r} counts more repeats than the limit of {_MOST_REPEATS:,}")
-    return pattern
-
-
-def _kubernetes(value: "Value") -> KubernetesConfig:
-    keys, default = value.section(KubernetesConfig._fields), KubernetesConfig()
-    server = keys["api_server"].text().strip()
-    if server and not re.fullmatch(r"https?://[^/\s]+/?", server, re.IGNORECASE):
-        keys["api_server"].fail(f"expected https://HOST:PORT, found {server!r}")
-    return KubernetesConfig(
-        keys["enabled"].flag(default.enabled),
-        keys["node_name"].text().strip(),
-        server.rstrip("/"),
-        keys["token_file"].path(default.token_file),
-        keys["ca_file"].path(default.ca_file),
-        _allow_list(keys["pod_labels"]),
-        _allow_list(keys["pod_annotations"]),
-    )
-
-
-def _allow_list(value: "Value") -> tuple[tuple[str, str], ...]:
-    entries = value.entries()
-    for label in entries.values():
-        if not re.fullmatch(r"[a-zA-Z][a-zA-Z0-9_]*", label.text()):
-            label.fail(f"{label.text()!r} is not a label name: use letters, digits and _")
-        if label.text() in _TAKEN_LABELS:
-            label.fail(f"the label {label.text()!r} is taken; choose another name")
-    return tuple((key, label.text()) for key, label in entries.items())
+    return yamlfile.load(file).convert(Config)

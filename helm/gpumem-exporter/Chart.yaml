@@ -1,8 +1,8 @@
 apiVersion: v2
 name: gpumem-exporter
-description: Who holds a GPU's memory, and whether it leaks. An exporter, its alerts and its dashboards.
+description: A Prometheus exporter that shows who holds each GPU's memory and whether it leaks, with alerts and dashboards.
 type: application
-version: 0.2.0
-appVersion: "0.2.0"
+version: 0.3.0
+appVersion: "0.3.0"
 kubeVersion: ">=1.25.0-0"
 keywords: [gpu, nvidia, prometheus, monitoring]

@@ -19,9 +19,16 @@ alerts:
   GPUDriverUnreachable: [warning, summary, description, action, dashboard, runbook]
   GPUMemExporterDown: [warning, summary, description, action, dashboard, runbook]
   GPUMemExporterBlind: [warning, summary, description, action, dashboard, runbook]
-series: ['holder:gpumem_floor_bytes:min5m', 'holder:gpumem_growth_bytes_per_second:sustained', 'holder:gpumem_time_left_seconds:min',
+  GPUMemExporterOutdated: [warning, summary, description, action, dashboard, runbook]
+  GPUAllocationsUnreadable: [warning, summary, description, action, dashboard, runbook]
+  GPUOutOfMemory: [warning, summary, description, owner, action, dashboard, runbook]
+  GPUOutsideAllocation: [warning, summary, description, owner, action, dashboard, runbook]
+  GPUAllocatedUnused: [warning, summary, description, owner, action, dashboard, runbook, gpus]
+  GPUJobStalled: [warning, summary, description, owner, action, dashboard, runbook, gpus]
+series: ['holder:gpumem_growth_bytes_per_second:sustained', 'holder:gpumem_time_left_seconds:min',
   'holder:gpumem_verdict:code', 'holder:gpumem_leak:held', 'process:gpumem_memory_bytes:by_state', 'owner:gpumem_idle_bytes:sum',
-  'instance:gpumem_memory_bytes:by_state', 'fleet:gpumem_setting:value']
+  'instance:gpumem_memory_bytes:by_state', 'fleet:gpumem_setting:value', 'owner:gpumem_barely_used_bytes:sum',
+  'process:gpumem_stalled:seen', 'owner:gpumem_gpus:by_state', 'owner:gpumem_wasted_bytes:by_state', 'instance:gpumem_waste:counted']
 settings: [leak_page_seconds, leak_warning_seconds, headroom_ratio, idle_bytes, stopped_bytes, unattributed_bytes]
 metrics: [device_up, device_info, device_memory_total_bytes, device_memory_used_bytes, device_memory_free_bytes,
   device_memory_reserved_bytes, device_memory_unattributed_bytes, device_blind, device_utilization_ratio, device_power_watts,

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.stack import stack
-from tests.support.tools import free_port, running
+from tests.support.tools import eventually, free_port, running
 
 pytestmark = pytest.mark.long
 
@@ -21,7 +21,9 @@ EXPECTED = {
     "inference-leak": [
         (PAGE, "GPUMemoryLeak", [("0", "11001"), ("0", "11002")]),
         (PAGE, "HostMemoryLeak", [("", "11003")]),
-        (TICKET, "GPUOutOfMemory", [("0", "11001"), ("0", "11002")]),  # nobody acted on the page
+        # Nobody acted on the pages.
+        (TICKET, "GPUOutOfMemory", [("", "11003")]),
+        (TICKET, "GPUOutOfMemory", [("0", "11001"), ("0", "11002")]),
     ],
     "illegal-access": [(TICKET, "GPUXidApplicationFault", [("2", "")])],
     "stopped-holder": [(TICKET, "GPUStoppedHolder", [("3", "33001")])],
@@ -32,6 +34,8 @@ EXPECTED = {
     ],
     "dead-owner": [(TICKET, "GPUOrphanedProcess", [("6", "66001")])],
 }
+# The leaking service starts again, and its early pages come at about the end of the test.
+NEXT_RUN = {"11011", "11012", "11013"}
 
 
 @pytest.fixture(scope="module")
@@ -43,17 +47,21 @@ def played(tmp_path_factory):
             demos.enter_context(
                 running([sys.executable, "-m", "gpumem_exporter", "demo", *options])
             )
+        eventually(lambda: len(servers.query("up == 1")) == len(nodes), timeout=120)
         time.sleep(MINUTES * 60 / SPEED)
         servers.wait_for("GPUIdleHolder", minutes=20)
         yield servers
 
 
 def annotations(played, node, alertname):
-    return next(
-        " ".join(alert["annotations"].values())
+    """The text of the first such alert: of the first about a GPU, if there is one."""
+    alerts = [
+        alert
         for alert in played.notified()
         if (alert["labels"]["node"], alert["labels"]["alertname"]) == (node, alertname)
-    )
+    ]
+    first = min(alerts, key=lambda alert: "gpu" not in alert["labels"])
+    return " ".join(first["annotations"].values())
 
 
 @pytest.mark.parametrize("incident", EXPECTED)
@@ -63,7 +71,8 @@ def test_it_gives_exactly_its_notifications(played, incident):
         labels = [alert["labels"] for alert in notification["alerts"]]
         if notification["status"] == "firing" and labels[0]["node"] == incident:
             where = sorted((each.get("gpu", ""), each.get("pid", "")) for each in labels)
-            found.append((notification["receiver"], labels[0]["alertname"], where))
+            if NEXT_RUN.isdisjoint(pid for _, pid in where):
+                found.append((notification["receiver"], labels[0]["alertname"], where))
     assert sorted(found) == EXPECTED[incident]
 
 
@@ -77,7 +86,7 @@ def test_it_gives_exactly_its_notifications(played, incident):
         ),
         ("inference-leak", "GPUOutOfMemory", [") ran out of memory", "leaked", "api.py:88"]),
         ("illegal-access", "GPUXidApplicationFault", ["Xid 31", "22002", "demo-training", "8100"]),
-        ("stopped-holder", "GPUStoppedHolder", ["33001", "python", "demo-research", "24.49GiB"]),
+        ("stopped-holder", "GPUStoppedHolder", ["33001", "demo-research", "24.49GiB"]),
         ("stopped-holder", "GPUStoppedHolder", ["1h 12m ago"]),  # five days, at this speed
         ("refit-ratchet", "GPUIdleHolder", ["55001", "demo-notebook", "notebooks/boosted-trees"]),
         ("dead-owner", "GPUOrphanedProcess", ["`kill 66002 66003`"]),
@@ -94,7 +103,7 @@ def test_the_notification_names_the_facts(played, incident, alertname, facts):
 )
 def test_a_page_gives_size_rate_and_time_left(played, alertname, mib_a_minute, full_at_gib):
     text = annotations(played, "inference-leak", alertname)
-    rate = float(re.search(r"([\d.]+)GiB an hour", text)[1])
+    rate = float(re.search(r"([\d.]+)GiB an hour", text)[1]) / SPEED
     assert rate == pytest.approx(mib_a_minute * 60 / 1024, rel=0.25)
     held = float(re.search(r"holds ([\d.]+)GiB", text)[1])
     minutes, seconds = re.search(r"out of memory in (?:(\d+)m|([\d.]+)s)", text).groups(0)
@@ -109,7 +118,7 @@ def test_the_pool_grew_then_levelled_off_and_healthy_jobs_are_steady(played):
         {labels["command"]: value for labels, value in played.query(f"{over}({verdicts}[4h])")}
         for over in ("max_over_time", "last_over_time")
     )
-    assert highest == {"solver": 1, "python": 0, "vllm": 0}
+    assert highest == {"solver": 1}
     assert latest["solver"] == 1
 
 

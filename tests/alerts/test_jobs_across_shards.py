@@ -7,16 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from gpumem_exporter.views import metrics
-from tests.alerts.cluster import (
-    ASLEEP,
-    TRANSFORMER,
-    WAITING_KERNEL,
-    Exporter,
-    Gpu,
-    given,
-    rank,
-)
+from gpumem_exporter.render import metrics
+from tests.alerts.cluster import ASLEEP, TRANSFORMER, WAITING_KERNEL, Exporter, Gpu, given, rank
 from tests.support.stack import Stack, alertmanager, prometheus
 from tests.support.tools import eventually
 
@@ -51,7 +43,7 @@ def serving(exporter, minute):
             self.send_response(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4")
             self.end_headers()
-            self.wfile.write(metrics.render(exporter.snapshot(minute())).encode())
+            self.wfile.write(metrics.render(exporter.snapshot(minute(), time.time())).encode())
 
         def log_message(self, *_):
             pass
@@ -74,7 +66,7 @@ def played(tmp_path_factory):
 
     with alertmanager(folder, ROUTE_SPEED) as received, ExitStack() as servers:
         nodes = {
-            name: servers.enter_context(serving(Exporter(name, node), minute))
+            name: servers.enter_context(serving(Exporter(name, node, SPEED), minute))
             for name, node in {"gpu-1": first_node, "gpu-2": second_node}.items()
         }
         shards = [Stack(SPEED), Stack(SPEED)]

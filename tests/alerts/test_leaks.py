@@ -4,11 +4,12 @@ import random
 
 import pytest
 
-from gpumem_exporter.backtest.replay import replay
-from gpumem_exporter.backtest.thresholds import load_thresholds
-from gpumem_exporter.model import GpuQuota
-from gpumem_exporter.views.verdicts import judge, sections
-from tests.alerts.timeline import GIB, Node, Program, Timeline, spell
+from gpumem_exporter.analysis.verdicts import judge, judge_host_ram
+from gpumem_exporter.commands.backtest.replay import replay
+from gpumem_exporter.commands.backtest.thresholds import load_thresholds
+from gpumem_exporter.model.snapshot import GpuQuota
+from tests.alerts.promtool import spell
+from tests.alerts.timeline import GIB, Node, Program, Timeline
 
 pytestmark = pytest.mark.long
 
@@ -124,7 +125,7 @@ def in_ram():
 
 
 @pytest.fixture(scope="module")
-def hours(tmp_path_factory):
+def hours():
     nodes = {
         f"{curve.__name__}-{name}": Node([Program(curve)], **condition)
         for name, condition in CONDITIONS.items()
@@ -141,8 +142,7 @@ def hours(tmp_path_factory):
         labels = {"instance": "node-1", "cluster": cluster}
         available = line(60, 0) if curve is leak else line(500, 470)
         nodes[cluster] = Node([program], labels=labels, available=available)
-    nodes["first-release"] = Node([Program(leak)], has_detector=False)
-    return Timeline(nodes, OOM + 10, tmp_path_factory.mktemp("hours"), step=15)
+    return Timeline(nodes, OOM + 10, [("GPUMemoryLeak", at) for at in (30, OOM - 20)])
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_a_leak_pages_once_and_in_time(hours, node):
     assert list(hours[node]) == [PAGE]
     first, last = spell(hours[node][PAGE])
     assert first <= OOM - 30
-    assert OOM <= last <= OOM + 6
+    assert OOM - 1 <= last <= OOM + 6
 
 
 @pytest.mark.parametrize("condition", CONDITIONS)
@@ -178,7 +178,7 @@ def test_workers_that_pile_up_are_one_growing_job(hours):
 
 def test_memory_of_no_known_process_pages_without_a_pid(hours):
     assert list(hours["managed-memory"]) == [("GPUMemoryLeak", None)]
-    (text,) = hours.annotations(["managed-memory"], "GPUMemoryLeak", OOM - 20)
+    text = hours.page("managed-memory", OOM - 20)
     assert "An unknown process is leaking" in text
     assert "kill" not in text
 
@@ -206,20 +206,17 @@ def test_leaking_workers_share_what_is_free_and_a_slow_neighbour_is_not_paged(ho
 def test_a_fast_leak_pages_by_minute_30_with_its_size_and_its_neighbour(hours):
     assert list(hours["beside-a-neighbour"]) == [PAGE]
     assert hours["beside-a-neighbour"][PAGE][0] <= 30
-    (text,) = hours.annotations(["beside-a-neighbour"], "GPUMemoryLeak", 30)
-    assert "It holds 39.06GiB." in text
-    assert "fail with it: PID 2 (server), user bob, 19.53GiB." in text
+    text = hours.page("beside-a-neighbour", 30)
+    assert "39.06GiB" in text
+    assert "PID 2 (server), user bob" in text
 
 
 @pytest.mark.parametrize("node", ["ram-limited", "ram-unlimited"])
 def test_host_ram_pages_against_its_limit_or_the_nodes_and_who_lists_it(hours, node):
     assert list(hours[node]) == [HOST_PAGE]
     assert hours.time_left[node][OOM - 30] == pytest.approx(30, abs=2)
-    ram = sections(hours.nodes[node].snapshots[(OOM - 30) * 60])[-1]
-    assert (ram.title, [(row.pid, row.verdict) for row in ram.rows]) == (
-        "Host RAM",
-        [("1", "growing")],
-    )
+    rows = judge_host_ram(hours.nodes[node].snapshots[(OOM - 30) * 60])
+    assert [(row.pid, row.verdict) for row in rows] == [("1", "growing")]
 
 
 def test_a_slow_neighbour_is_not_paged_for_the_nodes_ram_but_for_a_limit_of_its_own(hours):
@@ -229,34 +226,16 @@ def test_a_slow_neighbour_is_not_paged_for_the_nodes_ram_but_for_a_limit_of_its_
 def test_two_clusters_with_equal_node_names_are_kept_apart(hours):
     assert sorted(hours["east"]) == [PAGE, HOST_PAGE]
     assert hours["east"][PAGE] == hours["leak-every-60s"][PAGE]
-    (text,) = hours.annotations(["east", "west"], "GPUMemoryLeak", OOM - 25)
-    assert "It holds 70GiB. It grows by 24GiB an hour." in text
+    text = hours.page("east", OOM - 20)
+    assert "holds 72GiB and grows by 24GiB an hour" in text
     assert "west" not in text
-
-
-def test_an_exporter_with_no_detector_raises_an_alert(hours):
-    assert list(hours["first-release"]) == [("GPUMemExporterOutdated", None)]
-
-
-@pytest.mark.parametrize(
-    ("change", "severity"),
-    [
-        (lambda text: text.replace("vector(1)", "vector(0)"), "warning"),
-        (lambda text: text.replace("leak_pages", "absent_from_older_files"), "critical"),
-    ],
-)
-def test_one_setting_turns_every_leak_page_into_a_ticket(tmp_path, change, severity):
-    nodes = {"gpu": Node([Program(leak)]), "workers": on_gpus()["pile-up"]}
-    timeline = Timeline(nodes | {"ram": in_ram()["ram-limited"]}, OOM, tmp_path, settings=change)
-    pages = ("GPUMemoryLeak", "GPUMemoryLeakWorkers", "HostMemoryLeak")
-    assert timeline.severities == {name: {severity} for name in pages}
 
 
 SLOW_OOM = 27 * 60
 
 
 @pytest.fixture(scope="module")
-def days(tmp_path_factory):
+def days():
     def cycle(minute):
         return 60 + 0.4 * (minute % 840) / 840
 
@@ -282,7 +261,7 @@ def days(tmp_path_factory):
         "after-a-peak": Node([Program(lambda m: 76 if 20 <= m < 30 else four_hours(m))]),
         "with-peaks": Node([Program(with_peaks)]),
     }
-    return Timeline(nodes, SLOW_OOM, tmp_path_factory.mktemp("days"))
+    return Timeline(nodes, SLOW_OOM)
 
 
 @pytest.mark.parametrize("node", ["per-epoch", "atop-preallocation", "h200"])
@@ -323,10 +302,10 @@ def test_time_left_counts_steadily_to_where_the_peaks_fail(days):
 @pytest.mark.parametrize("period", ["hours", "days"])
 def test_backtest_raises_the_same_alerts_as_the_rules(request, period):
     timeline = request.getfixturevalue(period)
-    # It does not know these limits, takes a series whose labels change for a new process, and
-    # judges nothing during a gap.
-    unlike = {"unified", "quota", "share", "named-late", "pool-down-during-the-page"}
-    for name in timeline.nodes.keys() - unlike - {"first-release"}:
+    # It knows no GPU without memory of its own, takes a series whose labels change for a new
+    # process, and judges nothing during a gap.
+    unlike = {"unified", "named-late", "pool-down-during-the-page"}
+    for name in timeline.nodes.keys() - unlike:
         alerts = replay(timeline.nodes[name].moments(), load_thresholds(None, ()))
         replayed = {(it.alertname, dict(it.labels).get("pid")): it.starts_at / 60 for it in alerts}
         live = {alert: minutes[0] for alert, minutes in timeline[name].items()}

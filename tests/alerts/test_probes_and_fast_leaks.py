@@ -2,10 +2,10 @@
 
 import pytest
 
-from gpumem_exporter.backtest.replay import replay
-from gpumem_exporter.backtest.thresholds import load_thresholds
-from gpumem_exporter.pools import Pool, Site
-from gpumem_exporter.views.verdicts import judge
+from gpumem_exporter.analysis.verdicts import judge
+from gpumem_exporter.commands.backtest.replay import replay
+from gpumem_exporter.commands.backtest.thresholds import load_thresholds
+from gpumem_exporter.model.pools import Pool, Site
 from tests.alerts.test_leaks import OOM, PAGE, between, line
 from tests.alerts.timeline import GIB, Node, Program, Timeline
 
@@ -30,7 +30,7 @@ def flat(size):
 
 
 @pytest.fixture(scope="module")
-def probed(tmp_path_factory):
+def probed():
     nodes = {
         "in-a-pool": Node([Program(flat(61), pool=probe(line(5, 58), flat(60), limit=60))]),
         "plain": Node([Program(line(11, 80), pool=probe(line(8, 77), line(10, 79)))]),
@@ -41,22 +41,21 @@ def probed(tmp_path_factory):
             [Program(line(5, 40)), Program(flat(40), 2, pool=probe(line(0, 400), flat(400)))]
         ),
     }
-    return Timeline(nodes, OOM, tmp_path_factory.mktemp("probed"))
+    return Timeline(nodes, OOM, [("GPUMemoryLeak", OOM - 30)])
 
 
 @pytest.mark.parametrize(
     ("node", "on_the_page", "in_who"),
     [
-        ("in-a-pool", "Where: /app/train.py:42.", "at train.py:42"),
-        ("plain", "Where: /app/train.py:42.", "at train.py:42"),
+        ("in-a-pool", "Where: train.py:42.", "at train.py:42"),
+        ("plain", "Where: train.py:42.", "at train.py:42"),
         ("native", "Where: outside every pool", "a native library's"),
     ],
 )
 def test_the_page_and_who_say_where_it_leaks(probed, node, on_the_page, in_who):
     assert list(probed[node]) == [PAGE]
     assert probed.time_left[node][OOM - 30] == pytest.approx(30, abs=3)
-    (text,) = probed.annotations([node], "GPUMemoryLeak", OOM - 30)
-    assert on_the_page in text
+    assert on_the_page in probed.page(node, OOM - 30)
     assert in_who in judge(probed.nodes[node].snapshots[60 * (OOM - 30)])[0].rows[0].detail
 
 
@@ -69,7 +68,7 @@ def test_a_lying_probe_changes_nothing_for_its_neighbour(probed):
 
 
 @pytest.fixture(scope="module")
-def minutes(tmp_path_factory):
+def minutes():
     def in_ten_minutes(start, after=0):
         curve = line(start, 80, minutes=10)
         return between(0, after + 10, lambda minute: curve(max(0, minute - after)))
@@ -89,7 +88,7 @@ def minutes(tmp_path_factory):
         "collector": node(collector),
         "loading": node(line(2, 76, 10), ram=lambda minute: 2 + 4 * (minute % 1), quiet_seconds=9),
     }
-    return Timeline(nodes, 55, tmp_path_factory.mktemp("minutes"), step=5)
+    return Timeline(nodes, 55)
 
 
 @pytest.mark.parametrize(

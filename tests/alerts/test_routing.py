@@ -8,6 +8,7 @@ import urllib.request
 import pytest
 import yaml
 
+from tests.alerts.recipes import with_a_teams_route
 from tests.support.stack import ALERTS, _server, alertmanager
 from tests.support.tools import HTTP, eventually, tool
 
@@ -51,6 +52,13 @@ def post(running, alerts):
     HTTP.open(request).close()
 
 
+def render(template, alerts, folder):
+    (folder / "data.json").write_text(json.dumps({"status": alerts[0]["status"], "alerts": alerts}))
+    command = [tool("amtool"), "template", "render", f"--template.text={template}"]
+    command += [f"--template.glob={ALERTS}/alertmanager/*.tmpl", "--template.data=data.json"]
+    return subprocess.check_output(command, cwd=folder, text=True)
+
+
 @pytest.fixture(scope="module")
 def sent(tmp_path_factory):
     alerts = [
@@ -63,6 +71,8 @@ def sent(tmp_path_factory):
         alerts += [alert(cause, cause + effect), alert(effect, cause + effect)]
         alerts.append(alert(effect, f"elsewhere-{cause}{effect}"))
     alerts += [alert("GPUMemoryLeak", f"bare{n}", user="root") for n in range(2)]
+    hub = {"user": "1000", "namespace": "hub"}
+    alerts += [alert("GPUMemoryLeak", "shared", pod=pod, **hub) for pod in ("ann", "bo")]
     alerts.append(alert("GPUXidHardwareFault", "off-the-bus"))
     with alertmanager(tmp_path_factory.mktemp("routing"), SPEED) as running:
         post(running, alerts)
@@ -86,6 +96,11 @@ def test_a_job_of_64_ranks_is_one_page_and_another_job_is_another(sent):
 def test_one_users_leaks_on_two_bare_hosts_are_two_pages(sent):
     groups = [each["groupLabels"] for each in sent.notifications]
     assert sorted(g["instance"] for g in groups if g.get("user") == "root") == ["bare0", "bare1"]
+
+
+def test_two_notebook_pods_under_one_uid_are_two_pages(sent):
+    groups = [each["groupLabels"] for each in sent.notifications]
+    assert sorted(g["pod"] for g in groups if g.get("namespace") == "hub") == ["ann", "bo"]
 
 
 def test_a_gpu_that_falls_off_the_bus_pages_once(sent):
@@ -136,6 +151,40 @@ def test_a_job_has_one_ticket_for_one_cause_whichever_shard_sees_it(tmp_path):
     assert "summary text (23 GPUs unused in all)" in [each["title"] for each in running.messages]
 
 
+def test_the_manuals_recipe_sends_a_teams_tickets_to_its_own_channel(tmp_path):
+    vision = {"namespace": "vision", "workload": "llm"}
+    alerts = [
+        alert("GPUStoppedHolder", "a", **vision),
+        alert("GPUXidApplicationFault", "b", **vision),
+        *(alert("GPUJobStalled", name, pod=name, **vision) for name in "cd"),
+        alert("GPUMemoryLeak", "page", **vision),
+        alert("GPUStoppedHolder", "other", namespace="speech"),
+    ]
+    with alertmanager(tmp_path, 120, with_a_teams_route()) as running:
+        post(running, alerts)
+        eventually(lambda: len(running.notified()) >= len(alerts), timeout=60)
+    assert sorted(
+        (each["receiver"], *(it["labels"]["instance"] for it in each["alerts"]))
+        for each in running.notifications
+    ) == [
+        ("gpumem-page", "page"),
+        ("gpumem-ticket", "other"),
+        *(("vision", "a"), ("vision", "b"), ("vision", "c", "d")),
+    ]
+
+
+@pytest.mark.parametrize("template", ["title", "text", "slack.title", "slack.text"])
+def test_a_resolved_page_gives_no_time_left(template, tmp_path):
+    def rendered(status):
+        page = alert("GPUMemoryLeak", "a") | {"status": status}
+        page["annotations"]["summary"] = "User ann: x is leaking on a:80: out of memory in 12s"
+        return render(f'{{{{ template "gpumem.{template}" . }}}}', [page] * 2, tmp_path)
+
+    assert "is leaking on a:80: out of memory in 12s" in rendered("firing")
+    assert "is leaking on a:80" in rendered("resolved")
+    assert "out of memory" not in rendered("resolved")
+
+
 def test_a_name_stays_text_in_slack(sent):
     (message,) = [each for each in sent.messages if "channel" in each["title"]]
     for part in ("title", "fallback"):
@@ -153,12 +202,9 @@ def test_pagerdutys_details_are_no_yaml_structure(summary, status, tmp_path):
     """Alertmanager 0.30 would send the structure, and run its strings as templates again."""
     fired = alert("GPUXidHardwareFault", "a") | {"status": status}
     fired["annotations"] |= {"summary": summary, "description": "On the GPU just before: PID 7"}
-    (tmp_path / "data.json").write_text(json.dumps({"status": status, "alerts": [fired]}))
     examples = yaml.safe_load((ALERTS / "alertmanager/receivers.example.yaml").read_text())
     details = examples["receivers"][0]["pagerduty_configs"][0]["details"]["firing"]
-    command = [tool("amtool"), "template", "render", f"--template.text={details}"]
-    command += [f"--template.glob={ALERTS}/alertmanager/*.tmpl", "--template.data=data.json"]
-    text = subprocess.check_output(command, cwd=tmp_path, text=True)
+    text = render(details, [fired], tmp_path)
     assert summary in text
     with pytest.raises(yaml.YAMLError):
         yaml.safe_load(text)

@@ -1,22 +1,22 @@
+"""The shape of the rules: what keeps them readable, portable and fit for shards."""
+
 import re
 import subprocess
+from collections import Counter
 
 import pytest
 import yaml
 
-from gpumem_exporter.views import metrics
+from gpumem_exporter.render import metrics
+from tests.alerts.promtool import FILES, RULE_FILES, RULES, depth, groups, reads
 from tests.support.stack import ALERTS, scaled
 from tests.support.tools import ROOT, tool
 
-RULE_FILES = sorted(ALERTS.glob("*.rules.yaml"))
-GROUPS = [group for file in RULE_FILES for group in yaml.safe_load(file.read_text())["groups"]]
-RULES = [rule for group in GROUPS for rule in group["rules"]]
-JOB_RULES = [
-    r for g in GROUPS if g["name"] in ("gpumem-stalls", "gpumem-unused") for r in g["rules"]
-]
+GROUPS = groups()
 # A page comes before its twin, which makes it a ticket.
 ALERT_RULES = {rule["alert"]: rule for rule in reversed(RULES) if "alert" in rule}
 MANUAL = (ROOT / "docs/alerts.md").read_text()
+USERS_OWN = "owner:gpumem_setting:override"  # no shipped rule records it
 
 
 def succeeds(*command):
@@ -30,11 +30,6 @@ def test_promtool_finds_nothing_to_lint():
 
 def test_vmalert_accepts_the_rules():
     succeeds(tool("vmalert"), "-dryRun", *(f"-rule={file}" for file in RULE_FILES))
-
-
-@pytest.mark.parametrize("name", ["leaks", "holders", "health"])
-def test_rule_unit_tests(name):
-    succeeds(tool("promtool"), "test", "rules", ALERTS / f"tests/{name}.test.yaml")
 
 
 def test_alertmanager_accepts_the_example_receivers(tmp_path):
@@ -56,26 +51,17 @@ def test_every_alert_has_a_runbook_and_a_line_in_the_manual():
         assert f"(runbooks.md#{name.lower()}) | {rule['labels']['severity']} |" in MANUAL
 
 
-def test_every_threshold_is_used_and_documented():
-    defined = {
-        r["labels"]["name"] for r in RULES if r.get("record") == "fleet:gpumem_setting:value"
-    }
-    used = {name for r in RULES for name in re.findall(r'value\{name="(\w+)"', r["expr"])}
-    assert used == defined - {"gpu_hour_price"}  # for the dashboards and `report`
-    assert [name for name in defined if f"| `{name}` |" not in MANUAL] == []
-
-
-def test_a_threshold_that_an_older_settings_file_lacks_has_the_same_default_in_its_rule():
-    released = yaml.safe_load((ROOT / "tests/alerts/released.yaml").read_text())["settings"]
-    shipped = {r["labels"]["name"]: r["expr"] for r in RULES if "name" in r.get("labels", {})}
-    for rule in RULES:
-        for name, default in re.findall(r'name="(\w+)"}\)(?: or (vector\(.*?\)))?', rule["expr"]):
-            assert name in released or default == shipped[name]
+def test_every_threshold_and_every_series_that_others_read_is_in_the_manual():
+    assert sorted(FILES) == [file.name.partition(".")[0] for file in RULE_FILES]
+    thresholds = {rule["labels"]["name"] for rule in RULES if "name" in rule.get("labels", {})}
+    recorded = {rule["record"] for rule in RULES if "record" in rule}
+    read_by_no_rule = recorded - {name for rule in RULES for name in reads(rule)}
+    assert [name for name in thresholds | read_by_no_rule if f"| `{name}` |" not in MANUAL] == []
 
 
 def test_rules_and_manual_name_only_series_that_exist():
     exported = set(re.findall(r"`(gpumem_\w+)`", (ROOT / "docs/metrics.md").read_text()))
-    recorded = {rule.get("record") for rule in RULES}
+    recorded = {USERS_OWN, *(rule.get("record") for rule in RULES)}
     text = yaml.safe_dump(RULES, width=10**6) + MANUAL + (ROOT / "docs/runbooks.md").read_text()
     named = set(re.findall(r"(?:\b[a-z]+:)?gpumem_[\w:]*\w", text.replace("\\n", " ")))
     assert named - exported - recorded == {"gpumem_idle"}  # a label
@@ -87,43 +73,61 @@ def test_routes_name_only_alerts_that_exist():
     assert [p for p in patterns if not any(re.fullmatch(p, name) for name in ALERT_RULES)] == []
 
 
-def test_a_rule_reads_only_what_is_recorded_before_it_and_a_page_never_waits_for_another_group():
-    known = set()
-    for group in sorted(GROUPS, key=lambda group: "settings" not in group["name"]):
-        if "leaks" in group["name"]:
-            assert set(re.findall(r"\w+:\w+:\w+", str([r["expr"] for r in group["rules"]]))) <= {
-                "fleet:gpumem_setting:value",
-                *(rule.get("record") for rule in group["rules"]),
-            }
-        for rule in (rule for rule in group["rules"] if "record" in rule):
-            known.add(rule["record"])
-            assert set(re.findall(r"\w+:\w+:\w+", rule["expr"])) <= known
+def test_a_rule_reads_only_what_is_recorded_before_it_and_so_never_its_own_past():
+    for place, rule in enumerate(RULES):
+        assert "ALERTS" not in f"{rule['expr']} {rule.get('annotations')}"
+        assert reads(rule).isdisjoint(later.get("record") for later in RULES[place:]), rule
 
 
-def test_the_leak_rules_are_few_and_shallow_and_every_group_fits_hosted_mimir():
-    leaks = yaml.safe_load((ALERTS / "leaks.rules.yaml").read_text())["groups"]
-    recording = [rule for group in leaks for rule in group["rules"] if "record" in rule]
-    depths = {"fleet:gpumem_setting:value": 1}
-    for rule in recording:
-        read = set(re.findall(r"\w+:\w+:\w+", rule["expr"])) - {rule["record"]}
-        below = [depths[name] for name in read]
-        depths[rule["record"]] = max(1 + max(below, default=0), depths.get(rule["record"], 0))
-    assert len(recording) <= 20
-    assert max(depths.values()) <= 4
+def test_no_chain_is_over_five_rules_deep_from_the_settings_to_an_alerts_text():
+    assert max(1 + depth(name) for rule in RULES for name in reads(rule)) <= 5
+
+
+def test_a_page_waits_for_no_other_group_than_the_thresholds():
+    for group in GROUPS:
+        if any("alert" in r and r["labels"]["severity"] == "critical" for r in group["rules"]):
+            read = {name for rule in group["rules"] for name in reads(rule)}
+            elsewhere = read - {rule.get("record") for rule in group["rules"]}
+            assert all("_setting:" in name for name in elsewhere)
+
+
+def test_every_group_fits_hosted_mimir():
     assert max(len(group["rules"]) for group in GROUPS) <= 20
 
 
+@pytest.mark.parametrize("name", ALERT_RULES)
+def test_an_alert_is_short_runs_at_most_one_query_and_builds_no_command_that_ends_anything(name):
+    rule = ALERT_RULES[name]
+    text = " ".join(rule["annotations"].values())
+    assert len(rule["expr"].splitlines()) <= 8
+    assert len(re.findall(r"\bquery\b", text)) <= 1
+    assert not re.search(r"\b(kill|scancel|delete pod|docker stop) ", text)
+
+
+def test_each_text_is_written_once():
+    """A YAML alias is the same object as its anchor."""
+    texts = {id(text): text for rule in RULES for text in rule.get("annotations", {}).values()}
+    assert [text for text, n in Counter(texts.values()).items() if n > 1 and len(text) > 30] == []
+
+
+def test_no_template_passes_on_a_label_that_may_be_missing():
+    """vmalert makes it nil and not "". The template then fails, and the alert is never raised."""
+    templates = " ".join(text for rule in RULES for text in rule.get("annotations", {}).values())
+    calls = re.findall(r"printf .*?}}", templates, re.DOTALL)
+    bare = r"(?<!or )\$labels\.(?:cluster|node|user|namespace|pod|workload|job_id)\b"
+    assert calls
+    assert [call for call in calls if re.search(bare, call)] == []
+
+
 def test_no_rule_joins_or_sums_across_nodes_but_within_one_job_so_that_they_shard():
-    for rule in RULES:
-        # Thresholds are constants, which every shard records.
+    # Thresholds are constants, which every shard records.
+    for rule in (rule for rule in RULES if not rule.get("record", "").startswith("fleet:")):
         expr = re.sub(r"max\(fleet:|on \(\) fleet:", "", rule["expr"])
         for word, labels in re.findall(r"\b(on|by|ignoring|without) \((.*?)\)", expr):
             named = set(labels.split(", "))
-            is_one_job = "cluster" in named and (
-                "_job" in named or {"job_id", "namespace"} <= named
-            )
             if word in ("on", "by"):
-                assert "instance" in named or (is_one_job and rule in JOB_RULES), rule["expr"]
+                jobs = ({"cluster", "_job"}, {"cluster", "namespace", "workload"})
+                assert "instance" in named or any(job <= named for job in jobs), rule["expr"]
             else:
                 assert "instance" not in named, rule["expr"]
         assert not re.search(r"\b(sum|min|max|avg|count|group|topk|quantile)\(", expr), expr

@@ -14,7 +14,7 @@ from tests.alerts.cluster import (
     Played,
     rank,
 )
-from tests.alerts.timeline import spell
+from tests.alerts.promtool import spell
 
 pytestmark = pytest.mark.long
 
@@ -109,17 +109,17 @@ OTHERS = {
 
 
 @pytest.fixture(scope="module")
-def played(tmp_path_factory):
+def played():
     cases = HEALTHY | CERTAIN | OTHERS | {name: nodes for name, (nodes, _) in UNCERTAIN.items()}
-    texts = [("GPUJobStalled", minute) for minute in (125, MINUTES)]
-    return Played(cases, MINUTES, tmp_path_factory.mktemp("stalls"), texts)
+    texts = [("GPUJobStalled", minute) for minute in (135, MINUTES)]
+    return Played(cases, MINUTES, texts)
 
 
 @pytest.mark.parametrize("case", HEALTHY)
 def test_a_healthy_job_is_never_called_stalled(played, case):
     assert "GPUJobStalled" not in played.alerts(case)
     if case not in ("exempt", "a-checkpoint"):  # those two count as waste, with no ticket
-        assert played.samples(case, "process:gpumem_stalled:seen") == []
+        assert played.samples("process:gpumem_stalled:seen", cluster=case) == []
 
 
 @pytest.mark.parametrize("case", CERTAIN)
@@ -128,7 +128,7 @@ def test_a_trainer_that_falls_into_a_waiting_kernel_has_one_ticket_to_the_end(pl
     first, last = spell(played.alerts(case)["GPUJobStalled"])
     assert ONSET + 15 < first <= ONSET + 25
     assert last == MINUTES
-    for said in played.annotations(case, "GPUJobStalled", MINUTES):
+    for said in played.annotations("GPUJobStalled", MINUTES, cluster=case):
         assert said["summary"].endswith(" has stalled")
 
 
@@ -138,13 +138,13 @@ def test_weaker_signs_say_less(played, case):
     first, last = spell(played.alerts(case)["GPUJobStalled"])
     assert first <= UNCERTAIN[case][1]
     assert last == MINUTES
-    (said,) = played.annotations(case, "GPUJobStalled", MINUTES)
+    (said,) = played.annotations("GPUJobStalled", MINUTES, cluster=case)
     assert said["summary"].endswith(" may have stalled")
     assert "can look the same" in said["description"]
 
 
 def test_every_node_of_the_job_names_the_rank_that_waits(played):
-    said = played.annotations("one-waits-elsewhere", "GPUJobStalled", MINUTES)
+    said = played.annotations("GPUJobStalled", MINUTES, cluster="one-waits-elsewhere")
     assert [each["gpus"] for each in said] == ["2", "1"]
     for each in said:
         assert each["summary"] == "Job 77 of ann has stalled"
@@ -157,10 +157,10 @@ def test_the_ticket_ends_when_the_job_goes_on(played):
 
 
 def test_a_stall_is_as_certain_after_a_gap_that_hides_its_past(played):
-    assert 125 in played.alerts("long-gap")["GPUJobStalled"]
-    (said,) = played.annotations("long-gap", "GPUJobStalled", 125)
+    assert 135 in played.alerts("long-gap")["GPUJobStalled"]
+    (said,) = played.annotations("GPUJobStalled", 135, cluster="long-gap")
     assert said["summary"] == "Job 77 of ann has stalled"
 
 
 def test_a_long_spin_alone_is_not_charged_as_waste(played):
-    assert played.samples("no-past", "owner:gpumem_gpus:by_state") == []
+    assert played.samples("owner:gpumem_gpus:by_state", cluster="no-past") == []

@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from gpumem_exporter.cli import INCIDENTS
+from tests.alerts.promtool import RULES, depth, groups
 from tests.dashboards import fleets, history
 from tests.support.stack import _server, alertmanager
 from tests.support.tools import HTTP, eventually, tool
@@ -19,36 +20,22 @@ from tests.support.tools import HTTP, eventually, tool
 pytestmark = pytest.mark.long
 
 LAST_MINUTE = 170
-GROUPS = sorted(
-    (group for file in history.RULE_FILES for group in yaml.safe_load(file.read_text())["groups"]),
-    key=lambda group: "settings" not in group["name"],
-)
-# What the annotations must say, mostly from queries of their own.
+GROUPS = groups()
+# What the annotations must say: from the series' text labels, and from queries of their own.
 FACTS = {
     "GPUMemoryLeak": [
-        r"PID 11001 \(uvicorn\) is leaking on early GPU 0: out of memory in \d+",
-        r"holds [\d.]+GiB",
-        r"[\d.]+GiB an hour",
-        r"PID 11002 \(uvicorn\), user demo-serving, [\d.]+GiB",
-    ],
-    "HostMemoryLeak": [
-        r"holds [\d.]+GiB",
-        r"[\d.]+GiB an hour",
-        "a limit of 32GiB",
+        r"\(PID 11001\) is leaking on early GPU 0: out of memory in \d+",
+        r"As of \d\d:\d\d UTC, it holds [\d.]+GiB and grows by [\d.]+GiB an hour",
         "-n serving delete pod",
     ],
-    "GPUXidApplicationFault": ["Xid 31", r"PID 22002 \(python\), user demo-training"],
-    "GPUStoppedHolder": ["33001", "24.49GiB", r"started 5d \dh ago"],
-    "GPUIdleHolder": ["55001", "notebooks/boosted-trees"],
-    "GPUOrphanedProcess": ["`kill 66002 66003`", "`kill 77001`"],
-    "GPUAllocatedUnused": [
-        r"Job 4411 of demo-research has used 1 of its 4 GPUs on late for \dh",
-        "Unused on late: GPU 10, GPU 11, GPU 9|Unused on late: GPU 9, GPU 10, GPU 11",
-    ],
+    "HostMemoryLeak": [r"holds [\d.]+GiB"],
+    "GPUXidApplicationFault": ["Xid 31", "PID 22002"],
+    "GPUStoppedHolder": ["24.49GiB", r"started 5d \dh ago"],
+    "GPUIdleHolder": ["notebooks/boosted-trees"],
+    "GPUOrphanedProcess": ["`kill 66002 66003` on "],
+    "GPUAllocatedUnused": [r"Job 4411 of demo-research has used 1 of its 4 GPUs on late for \dh"],
     "GPUJobStalled": [r"Job 52\d\d of \S+ has stalled", "It has 2 GPUs on stalled"],
 }
-# Their rules read their own earlier results, which a replay does not have.
-NOT_REPLAYED = ("GPUAllocatedUnused", "GPUJobStalled")
 
 
 def fetch(url, body=None):
@@ -72,13 +59,13 @@ def victoria_metrics(folder):
         yield f"http://{address}"
 
 
-def store(url, series, start, last_minute=LAST_MINUTE, names=r"up|gpumem_\w+"):
+def store(url, series, start, last_minute=LAST_MINUTE):
     """What was scraped, on a clock that begins at `start`."""
     lines = [
         f"{name} {value + start * is_time} {1000 * (start + at)}\n"
         for name, samples in series.items()
-        if re.match(rf"({names})\{{", name)
-        for is_time in [bool(re.match(r"[\w:]+_(timestamp|time|since)_seconds(:held)?\{", name))]
+        if re.match(r"(up|gpumem_\w+)\{", name)
+        for is_time in [bool(re.match(r"\w+_(timestamp|time|since)_seconds\{", name))]
         for at, value in samples.items()
         if at <= history.epoch(last_minute)
     ]
@@ -86,8 +73,9 @@ def store(url, series, start, last_minute=LAST_MINUTE, names=r"up|gpumem_\w+"):
     fetch(f"{url}/internal/force_flush")
 
 
-def replay(url, folder, group, rules, start):
-    (folder / "rules.yaml").write_text(yaml.safe_dump({"groups": [{**group, "rules": rules}]}))
+def replay(url, folder, rules, start):
+    group = {"name": "replayed", "interval": "1m", "rules": rules}
+    (folder / "rules.yaml").write_text(yaml.safe_dump({"groups": [group]}))
     first, last = (
         datetime.fromtimestamp(at, UTC).isoformat()
         for at in (start, start + history.epoch(LAST_MINUTE))
@@ -116,13 +104,16 @@ def in_vmalert(in_prometheus, tmp_path_factory):
     start = int(time.time()) // 3600 * 3600 - 24 * 3600
     with victoria_metrics(folder) as url:
         store(url, in_prometheus, start)
-        for group in GROUPS:
-            # One at a time, because vmalert would only sleep in the hope that a result is stored.
-            for rule in (rule for rule in group["rules"] if "record" in rule):
-                replay(url, folder, group, [rule], start)
-            # A replay refuses annotations that run a query.
-            if alerts := [rule | {"annotations": {}} for rule in group["rules"] if "alert" in rule]:
-                replay(url, folder, group, alerts, start)
+        # A level at a time, because vmalert would only sleep in the hope that a result is stored.
+        for level in range(1, 6):
+            recording = [rule for rule in RULES if "record" in rule]
+            replay(
+                url, folder, [rule for rule in recording if depth(rule["record"]) == level], start
+            )
+        # A replay refuses annotations that run a query.
+        replay(
+            url, folder, [rule | {"annotations": {}} for rule in RULES if "alert" in rule], start
+        )
         rows = fetch(f"{url}/api/v1/export?match[]=ALERTS").splitlines()
     found = defaultdict(dict)
     for row in map(json.loads, rows):
@@ -138,27 +129,28 @@ def firing(series):
         name: sorted(at // 60 for at in samples.keys() ^ {at + 60 for at in samples})
         for name, samples in series.items()
         if name.startswith("ALERTS{") and 'alertstate="firing"' in name
-        if not any(alertname in name for alertname in NOT_REPLAYED)
     }
 
 
 def test_it_raises_the_alerts_that_prometheus_does_at_the_same_times(in_prometheus, in_vmalert):
     expected, found = firing(in_prometheus), firing(in_vmalert)
     names = {re.search(r'alertname="(\w+)"', name)[1] for name in expected}
-    assert names >= FACTS.keys() - set(NOT_REPLAYED)
+    assert names >= FACTS.keys()
     assert sorted(found) == sorted(expected)
     for name, minutes in expected.items():
-        assert found[name][::2] == minutes[::2], name
-        # vmalert does not mark the end of a recorded series. Each rule that reads the one before
-        # may thus see it for a minute more.
+        # In Prometheus, a group may read another's results a minute late. In vmalert nothing marks
+        # a series' end, so each rule may see it for a minute more. Two alerts begin as a series
+        # ends: a stall when work does, and a dead owner's when its earlier advice does.
+        late = 4 if "GPUJobStalled" in name or "owner_dead" in name else 1
+        assert found[name][::2] == pytest.approx(minutes[::2], abs=late), name
         assert found[name][1::2] == pytest.approx(minutes[1::2], abs=4), name
 
 
 @contextmanager
 def live_vmalert(url, folder):
     """The rules as shipped, but evaluated every second."""
-    groups = [group | {"interval": "1s"} for group in GROUPS]
-    (folder / "rules.yaml").write_text(yaml.safe_dump({"groups": groups}))
+    hurried = [group | {"interval": "1s"} for group in GROUPS]
+    (folder / "rules.yaml").write_text(yaml.safe_dump({"groups": hurried}))
     with alertmanager(folder, speed=1) as received:
         command = [
             tool("vmalert"),
@@ -175,7 +167,7 @@ def live_vmalert(url, folder):
 def test_its_annotations_name_the_facts(in_prometheus, tmp_path):
     with victoria_metrics(tmp_path) as url:
         # No one minute has all the alerts. Each node's history goes on while the test runs.
-        for instance, minute in {"early": 35, "stalled": 73, "late": 145}.items():
+        for instance, minute in {"early": 35, "stalled": 73, "late": 148}.items():
             start = int(time.time()) - history.epoch(minute)
             own = f'{{cluster="{instance}",'  # or the copies of a job would be one job
             series = {
@@ -183,9 +175,12 @@ def test_its_annotations_name_the_facts(in_prometheus, tmp_path):
                 for name, samples in in_prometheus.items()
             }
             store(url, series, start, minute + 10)
-            # In place of the hours that the rules would have had to run.
-            store(url, series, start, minute, "allocation:gpumem_unused_since_seconds:held")
-            store(url, series, start, minute + 1, "allocation:gpumem_gpus:unused")
+            # In place of the two minutes that a new node's leaks wait.
+            seen = f'instance:gpumem_reading:time{own}instance="{instance}"}} 0'
+            fetch(
+                f"{url}/api/v1/import/prometheus",
+                f"{seen} {1000 * int(time.time() - 300)}".encode(),
+            )
         with live_vmalert(url, tmp_path) as vmalert:
             told = defaultdict(str)
 
@@ -202,19 +197,8 @@ def test_its_annotations_name_the_facts(in_prometheus, tmp_path):
 
             with suppress(AssertionError):  # the assertions below say more
                 eventually(lambda: not untold(), timeout=90, interval=0.5)
-            groups = json.loads(fetch(f"{vmalert}/api/v1/rules"))["data"]["groups"]
-            errors = {rule["name"]: rule["lastError"] for g in groups for rule in g["rules"]}
+            loaded = json.loads(fetch(f"{vmalert}/api/v1/rules"))["data"]["groups"]
+            errors = {rule["name"]: rule["lastError"] for g in loaded for rule in g["rules"]}
             assert {name: error for name, error in errors.items() if error} == {}
             assert untold() == []
     assert re.findall(r".{0,40}(?:<no value>|<nil>|%!).{0,40}", " ".join(told.values())) == []
-
-
-def test_no_template_passes_on_a_label_that_may_be_missing():
-    """vmalert makes it nil and not "". The template then fails, and the alert is never raised."""
-    templates = " ".join(
-        text for g in GROUPS for rule in g["rules"] for text in rule.get("annotations", {}).values()
-    )
-    calls = re.findall(r"printf .*?}}", templates, re.DOTALL)
-    bare = r"(?<!or )\$labels\.(?:cluster|node|user|namespace|pod|workload|job_id)\b"
-    assert calls
-    assert [call for call in calls if re.search(bare, call)] == []

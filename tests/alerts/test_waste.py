@@ -74,7 +74,7 @@ CASES = {
     ),
     "side-context": (
         always(Gpu([Held(1, ANN)], [given(ANN)]), Gpu([Held(1, ANN, 0.5, 0)], [given(ANN)])),
-        {("ann", "unused"): 118},  # once it has worked for some three minutes
+        {("ann", "unused"): 117},  # once it has worked for some three minutes
     ),
     "idle": (always(Gpu([Held(1, ANN, active=0)], [given(ANN)])), {("ann", "idle"): 60}),
     "idle-workers-of-a-busy-job": (
@@ -141,10 +141,10 @@ def muddle(seed):
 
 
 @pytest.fixture(scope="module")
-def played(tmp_path_factory):
+def played():
     cases = {name: nodes for name, (nodes, _) in CASES.items()}
     cases["muddle"] = [muddle(seed) for seed in range(12)]
-    return Played(cases, MINUTES - 1, tmp_path_factory.mktemp("waste"))
+    return Played(cases, MINUTES - 1)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -155,7 +155,7 @@ def test_the_gpu_minutes_are_the_true_ones(played, case):
 
 def test_no_card_ever_counts_for_more_than_one(played):
     sums = {}
-    for minute, labels, value in played.samples("muddle", "owner:gpumem_gpus:by_state"):
+    for minute, labels, value in played.samples("owner:gpumem_gpus:by_state", cluster="muddle"):
         sums[minute, labels["instance"]] = sums.get((minute, labels["instance"]), 0) + value
     assert max(sums.values()) == pytest.approx(1)
 

@@ -6,11 +6,11 @@ from functools import cache
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpumem_exporter.demo import INCIDENTS
-from gpumem_exporter.demo.simulation import Simulation
-from gpumem_exporter.views.metrics import render
+from gpumem_exporter.commands.demo import INCIDENTS
+from gpumem_exporter.commands.demo.simulation import Simulation
+from gpumem_exporter.render.metrics import render
 from tests.dashboards.grafana import DASHBOARDS
-from tests.dashboards.history import FIRST_MINUTE, epoch, replay, store
+from tests.dashboards.history import FIRST_MINUTE, RULE_FILES, epoch, replay, store
 
 GIB = 2**30
 PRICE = 2.5
@@ -21,10 +21,13 @@ BUSY = 75
 ALERTS_AT = (30, 110, 160)
 # Dots and brackets have to be escaped in filters.
 SICK, WELL = "gpu.a[1]:19835", "gpu-a1:19835"
+ODD_USER = "CORP\\a&b"
+_STOP_WORKERS = "Have the owner stop what starts them."
 KUBERNETES = ("namespace", "pod", "container", "workload")
 SLURM = ("job_id", "job_name")
 # Whether the scrape adds `node`, and the owner labels that such a site lacks.
 SITES = {"mixed": (False, ()), "kubernetes": (True, SLURM), "bare": (False, KUBERNETES + SLURM)}
+_OF_PROCESSES = ("gpumem_process_", "gpumem_rank_", "gpumem_job_", "gpumem_node_memory_held")
 TROUBLE_BEGINS, TROUBLE_SEEN = FIRST_MINUTE + 60, FIRST_MINUTE + 100
 
 
@@ -62,7 +65,8 @@ def node(instance, incidents=(), site="mixed", change=lambda samples, minute: sa
 
     def scrape(minute):
         for name, labels, value in change([*scrapes(minute), ("up", {}, 1)], minute):
-            if "pod" in lacking and "allocat" in name + labels.get("source", ""):
+            of_allocations = "allocat" in name + labels.get("source", "")
+            if "pod" in lacking and (of_allocations or labels.get("state") == "unused"):
                 continue
             kept = {label: text for label, text in labels.items() if label not in lacking}
             if "gpu_uuid" in kept and instance != SICK:
@@ -85,9 +89,13 @@ def _card(gpu):
     return {"gpu": str(gpu), "gpu_uuid": f"GPU-simulated-{gpu}"}
 
 
-def _xid(gpu, xid, minute=TROUBLE_SEEN - 10):
-    name = "gpumem_device_xid_last_timestamp_seconds"
-    return name, _card(gpu) | {"xid": str(xid)}, epoch(minute) - 20
+def _xid(gpu, xid, kind, minute=TROUBLE_SEEN - 10, was_there="PID 703 (python), user faulting"):
+    labels, time = _card(gpu) | {"xid": str(xid)}, epoch(minute) - 20
+    text = {"_class": kind, "_detail": f"On the GPU just before: {was_there}."}
+    return [
+        ("gpumem_device_xid_last_timestamp_seconds", labels, time),
+        ("gpumem_finding_xid_timestamp_seconds", labels | text, time),
+    ]
 
 
 def _without(samples, *prefixes):
@@ -102,21 +110,30 @@ def _setting(samples, metric, value, **where):
 
 
 def _blind(samples):
-    return _setting(_without(samples, "gpumem_process_"), "gpumem_device_blind", 1, gpu="7")
+    return _setting(_without(samples, *_OF_PROCESSES), "gpumem_device_blind", 1, gpu="7")
 
 
 def _no_driver(samples):
-    rest = _setting(_without(samples, "gpumem_process_", "gpumem_device_"), "gpumem_up", 0)
-    return [*rest, ("gpumem_driver_failure_info", {"reason": "timeout"}, 1)]
-
-
-def _lost_gpu(samples):
-    rest = [s for s in samples if s[1].get("gpu") != "7" or s[0] == "gpumem_device_up"]
-    return [*_setting(rest, "gpumem_device_up", 0, gpu="7"), _xid(7, 79, TROUBLE_BEGINS)]
+    rest = _without(samples, *_OF_PROCESSES, "gpumem_device_", "gpumem_node_")
+    return [
+        *_setting(rest, "gpumem_up", 0),
+        ("gpumem_driver_failure_info", {"reason": "timeout"}, 1),
+    ]
 
 
 def _lost_silently(samples):
-    return _without(_lost_gpu(samples), "gpumem_device_xid")
+    rest = [s for s in samples if s[1].get("gpu") != "7" or s[0] == "gpumem_device_up"]
+    text = {"_detail": "On the GPU just before: PID 80001 (vllm)."}
+    finding = ("gpumem_finding_lost_timestamp_seconds", _card(7) | text, epoch(TROUBLE_BEGINS))
+    return [*_setting(rest, "gpumem_device_up", 0, gpu="7"), finding]
+
+
+def _lost_gpu(samples):
+    return _lost_silently(samples) + _xid(7, 79, "hardware", TROUBLE_BEGINS, "PID 80001 (vllm)")
+
+
+def _outdated(samples, minute):
+    return _without(samples, "gpumem_finding", "gpumem_node_", "gpumem_owner_")
 
 
 def _no_api(samples):
@@ -131,7 +148,9 @@ def _no_allocations(samples):
 def _mig(samples, minute):
     """GPU 7 is an instance of a card, and nobody's activity is known."""
     card = {"gpu": "7", "gpu_uuid": "GPU-card"}
+    held = [sample for sample in samples if sample[0] == "gpumem_process_memory_used_bytes"]
     return [
+        *(finding for _, labels, size in held for finding in _finding(labels, size, "unknown")),
         ("gpumem_device_up", card, 1),
         ("gpumem_device_info", card, 1),
         *(
@@ -143,80 +162,105 @@ def _mig(samples, minute):
     ]
 
 
-def holding(gpu, size, active_seconds, **owner):
-    labels = _card(gpu) | owner
+def _action(labels):
+    return {"_action": f"Ask the owner. To free the memory: `kill {labels['pid']}` on {{node}}"}
+
+
+def _finding(labels, size, state):
     return [
-        ("gpumem_process_memory_used_bytes", labels, size),
-        ("gpumem_process_active_seconds_total", labels, active_seconds),
+        ("gpumem_finding_memory_bytes", labels | _action(labels), size),
+        *[("gpumem_process_state_since_seconds", labels | {"state": state}, 0)] * bool(state),
     ]
 
 
-def _advice(**owner):
-    command = {"free_command": f"kill {owner['pid']}", "free_on_node": "true"}
-    return [("gpumem_process_advice_info", owner | command, 1)]
+def _holding(gpu, gib, user, pid, state=None, **owner):
+    labels = _card(gpu) | {"pid": str(pid), "command": "python", "user": user} | owner
+    samples = [("gpumem_process_memory_used_bytes", labels, gib * GIB)]
+    return samples if state is None else samples + _finding(labels, gib * GIB, state)
 
 
-def _growing(holder, held, seen, hours, room):
-    """What the detector finds: so many GiB in so many hours, and as much again to come."""
-    growth = {"seen_bytes": seen * GIB, "expected_bytes": seen * GIB, "room_bytes": room * GIB}
-    growth["seen_seconds"] = hours * 3600
-    limit = {"_limit": holder.get("gpu_uuid", "node")}
+def _leak(holder, gib, hourly_gib, hours_left, pace, action="Have the owner save their work."):
+    growth = {"seen_bytes": hourly_gib * GIB, "seen_seconds": 3600}
+    growth["room_bytes"] = hourly_gib * hours_left * GIB
     return [
-        *((f"gpumem_growth_{name}", holder | limit, value) for name, value in growth.items()),
-        ("gpumem_growth_held_bytes", holder, held * GIB),
+        *(
+            (f"gpumem_growth_{name}", holder | {"_limit": "x"}, each)
+            for name, each in growth.items()
+        ),
+        ("gpumem_growth_held_bytes", holder, gib * GIB),
         ("gpumem_growth_trend", holder, 2),
+        ("gpumem_leak_least_time_left_seconds", holder | {"_pace": pace}, hours_left * 3600),
+        ("gpumem_leak_time_left_seconds", holder | {"_action": action}, hours_left * 3600),
     ]
 
 
 def _assorted(samples, minute):
     """Every ticket that the demo lacks, on one node, so that each has to be found among others."""
-    busy = 60 * (minute - FIRST_MINUTE)
-    slow, pool, stray, faulting, ram = (
-        {"pid": str(pid), "command": "python", "user": user}
-        for pid, user in enumerate(("slow", "pool", "stray", "faulting", "ram"), 700)
+    slow, pool, stray = (
+        _holding(0, 30, "slow", 700),
+        _holding(1, 78, "pool", 701),
+        _holding(2, 4, "stray", 702, "", job_id="77", job_name="a|b (c)"),
     )
-    stray |= {"job_id": "77", "job_name": "a|b (c)"}
-    added = [
-        *holding(0, 30 * GIB, busy, **slow),
-        *_growing(_card(0) | slow | {"kind": "gpu"}, 30, 8, 8, 40),
-        *holding(1, 78 * GIB, busy, **pool),
-        ("gpumem_growth_trend", _card(1) | pool | {"kind": "gpu"}, 1),
-        *holding(2, 4 * GIB, busy, **stray),
-        ("gpumem_process_outside_allocation", _card(2) | stray, 1),
+    ram = {"pid": "704", "command": "python", "user": "ram"}
+    levelled_off = pool[0][1] | {"kind": "gpu"}
+    retainer = {"retainer": "meter.history[*]", "reason": "autograd_graph"}
+    look = {"_action": "Run `gpumem-exporter who` on {node}."}
+    return [
+        *samples,
+        *slow,
+        *_leak(slow[0][1] | {"kind": "gpu"}, 30, 1, 40, "slow"),
+        ("gpumem_process_retainer_growth_bytes", slow[0][1] | retainer, 8 * GIB),
+        *pool,
+        ("gpumem_growth_trend", levelled_off, 1),
+        ("gpumem_headroom_ratio", levelled_off | {"_action": "Have the owner cap the pool."}, 0.01),
+        *stray,
+        ("gpumem_process_outside_allocation", stray[0][1], 1),
         ("gpumem_process_host_memory_bytes", ram, 90 * GIB),
-        *_growing(ram | {"kind": "host"}, 90, 16, 8, 100),
-        *holding(4, 9 * GIB, busy, pid="710", command="ray", user="pile"),
-        *_growing(_card(4) | {"user": "pile", "kind": "workers"}, 9, 8, 8, 50),
-        *(sample for owner in (slow, pool, stray, ram) for sample in _advice(**owner)),
+        *_leak(ram | {"kind": "host"}, 90, 2, 50, "slow"),
+        ("gpumem_finding_unattributed_bytes", _card(3) | look, 6 * GIB),
+        *_holding(4, 9, "pile", 710),
+        *_leak(_card(4) | {"user": "pile", "kind": "workers"}, 9, 1, 50, "slow", _STOP_WORKERS),
+        *(_xid(5, 94, "other") + _xid(6, 48, "hardware") if minute >= TROUBLE_SEEN - 10 else ()),
     ]
-    if minute < TROUBLE_SEEN - 10:
-        added += holding(5, 20 * GIB, busy, **faulting)
-    else:
-        added += [_xid(5, 94), _xid(6, 48)]
-    samples = _setting(samples, "gpumem_device_memory_free_bytes", GIB, gpu="1")
-    return _setting(samples, "gpumem_device_memory_unattributed_bytes", 6 * GIB, gpu="3") + added
 
 
 def _crowded(samples, minute):
     """Workers pile up on GPU 0. There are idle ones of every sort, and some past the limit."""
-    age = minute - FIRST_MINUTE
-    workers = 2 + age // 2
-    added = holding(1, 3 * GIB, 60 * age, pid="other")
-    for pid in range(workers):
-        added += holding(0, GIB, 60 * age, pid=f"{500 + pid}", command="ray", user="CORP\\a&b")
+    workers = 2 + (minute - FIRST_MINUTE) // 2
+    added = [("gpumem_process_memory_used_bytes", _card(1) | {"pid": "other"}, 3 * GIB)]
+    for pid in range(500, 500 + workers):
+        added += _holding(0, 1, ODD_USER, pid)
+    added += _leak(
+        _card(0) | {"user": ODD_USER, "kind": "workers"}, workers, 30, 1, "fast", _STOP_WORKERS
+    )
     for gpu in (2, 3):
-        added += holding(gpu, 5 * GIB, 0, pid="601", command="python", user="wide")
-    for pid in range(3):
-        loader = {"pid": f"{610 + pid}", "command": "loader", "user": "many"}
-        added += holding(4, GIB, 0, **loader) + _advice(**loader)
-    added += holding(4, GIB, 0, pid="620", command="python", user="small")
-    added += holding(5, 9 * GIB, 0, pid="630", command="Xorg", user="exempt")
-    added += holding(5, 7 * GIB, age / 1000, pid="640", command="server", user="light")
-    free = (79 - workers) * GIB
-    if age >= 30:
-        job = _card(0) | {"user": "CORP\\a&b", "kind": "workers"}
-        added += _growing(job, workers, age / 2, age / 60, free / GIB)
-    return _setting(samples, "gpumem_device_memory_free_bytes", free, gpu="0") + added
+        added += _holding(gpu, 5, "wide", 601, "idle")
+        added += [("gpumem_waste_gpus", _card(gpu) | {"user": "wide", "state": "idle"}, 1)]
+    for pid in (610, 611, 612):
+        added += _holding(4, 1, "many", pid, "idle")
+    added += _holding(4, 1, "small", 620, "idle")
+    added += _holding(5, 9, "exempt", 630, "idle", command="Xorg")
+    added += _holding(5, 7, "light", 640, "barely_used")
+    return samples + added
+
+
+def _refilled(samples, minute):
+    """One leak has reached its limit. A pod and a script ran out of memory, and are back."""
+    full = _holding(0, 79, "full", 900)
+    batch = _holding(3, 5, "batch", 903)
+    pod = {"namespace": "ml", "workload": "llm"}
+    death = _holding(1, 79, "again", 901, pod="llm-a", **pod)[0][1]
+    death |= {"cause": "leak", "certain": "true"}
+    return [
+        *samples,
+        *full,
+        *_leak(full[0][1] | {"kind": "gpu"}, 79, 10, 0, "fast"),
+        ("gpumem_out_of_memory_timestamp_seconds", death, epoch(FIRST_MINUTE)),
+        ("gpumem_workload_out_of_memory_times", pod | {"kind": "gpu"}, 1),
+        *_holding(2, 5, "again", 902, pod="llm-b", **pod),
+        *batch,
+        ("gpumem_process_earlier_out_of_memory_times", batch[0][1] | {"kind": "gpu"}, 2),
+    ]
 
 
 def troubled():
@@ -226,12 +270,13 @@ def troubled():
         "no-driver": _later(_no_driver),
         "lost-gpu": _later(_lost_gpu),
         "lost-silently": _later(_lost_silently),
-        "outdated": lambda samples, minute: _without(samples, "gpumem_growth_"),
+        "outdated": _outdated,
         "assorted": _assorted,
         "no-api": _later(_no_api),
         "no-allocations": _later(_no_allocations),
         "mig": _mig,
         "crowded": _crowded,
+        "refilled": _refilled,
         "database": lambda samples, minute: [("up", {}, 0)],  # a target that is not ours
     }
     return [node(name, change=change) for name, change in changes.items()]
@@ -249,7 +294,9 @@ def make(name, folder):
         series = replay(folder, troubled(), TROUBLE_SEEN, alerts_at=[TROUBLE_SEEN])
         series['fleet:gpumem_setting:value{name="gpu_hour_price"}'] = {epoch(TROUBLE_SEEN): PRICE}
     else:
-        series = replay(folder, [node(WELL)], TROUBLE_SEEN, rules=name != "no rules")
+        but_policy = [file for file in RULE_FILES if "policy" not in file.name]
+        rules = {"healthy": RULE_FILES, "no policy": but_policy, "no rules": ()}[name]
+        series = replay(folder, [node(WELL)], TROUBLE_SEEN, rules, alerts_at=[TROUBLE_SEEN])
     store(folder, series)
     return series
 

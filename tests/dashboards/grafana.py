@@ -6,7 +6,8 @@ Any other construct fails, so that nothing goes unchecked.
 import json
 import math
 import re
-from operator import itemgetter
+from collections import defaultdict
+from itertools import chain
 from typing import NamedTuple
 from urllib.parse import parse_qs, quote, urlsplit
 
@@ -31,36 +32,70 @@ class Cell(NamedTuple):
     link: str | None = None
 
 
+def _mapped(mapping, value):
+    """The text and colour that one value mapping gives, if it matches."""
+    kind, options = mapping["type"], mapping["options"]
+    if kind == "special":
+        assert options["match"] == "null+nan"
+        return value is None and options["result"]
+    if kind == "value":
+        return options.get(f"{value:g}" if isinstance(value, float) else value)
+    if kind == "range":
+        return value is not None and options["from"] <= value <= options["to"] and options["result"]
+    assert kind == "regex"
+    pattern = re.sub(r"^/(.*)/g$", r"\1", options["pattern"])
+    text = re.sub(r"\$(\d)", r"\\g<\1>", options["result"]["text"])
+    return (
+        value is not None and re.search(pattern, value) and {"text": re.sub(pattern, text, value)}
+    )
+
+
 def _cell(value, config, link=None):
-    missing = value is None or (isinstance(value, float) and math.isnan(value))
-    key = f"{value:g}" if isinstance(value, float) else value
+    if isinstance(value, float) and math.isnan(value):
+        value = None
     for mapping in config.get("mappings", ()):
-        options = mapping["options"]
-        if mapping["type"] == "value":
-            result = options.get(key)
-        elif mapping["type"] == "regex":
-            found = re.search(options["pattern"], key or "")
-            text = options["result"]["text"]
-            result = found and {"text": found.expand(text.replace("$1", r"\1"))}
-        else:
-            assert (mapping["type"], options["match"]) == ("special", "null+nan")
-            result = missing and options["result"]
-        if result:
-            return Cell(None if missing else value, result["text"], result.get("color"), link)
-    return Cell(value, key or "", config.get("color", {}).get("fixedColor"), link)
+        if result := _mapped(mapping, value):
+            return Cell(value, result["text"].strip(), result.get("color"), link)
+    text = f"{value:g}" if isinstance(value, float) else (value or "").strip()
+    return Cell(value, text, config.get("color", {}).get("fixedColor"), link)
 
 
 def _legend(template, labels):
-    return re.sub(r"\{\{(\w+)\}\}", lambda found: labels[found[1]], template)
+    return re.sub(r"\{\{(\w+)\}\}", lambda found: labels.get(found[1], ""), template)
 
 
-def _merge(rows, *numbers):
-    """The first frame's rows, with the numbers of the same `row`. Others are filtered out."""
-    by_key = [{each["row"]: each for each in frame} for frame in numbers]
-    for row in rows:
-        for frame in by_key:
-            row |= frame.get(row["row"], {})
-    return rows
+def _merge(frames):
+    """Each row joins the earlier rows that it does not contradict, or else is added."""
+    assert all(frames), "a result without `row` makes Grafana compare all rows in pairs"
+    by_key = defaultdict(list)
+    for row in chain(*frames):
+        earlier = by_key[row["row"]]
+        matches = [old for old in earlier if all(old.get(k, v) == v for k, v in row.items())]
+        for old in matches:
+            old |= row
+        if not matches:
+            earlier.append(row)
+    return list(chain(*by_key.values()))
+
+
+def _transform(rows, columns, name, options):
+    """The rows and columns after one transformation."""
+    match name, options:
+        case "filterByValue", {"filters": [{"fieldName": field, "config": {"id": "isNotNull"}}]}:
+            return [row for row in rows if field in row], columns
+        case "sortBy", {"sort": [{"field": field}]}:
+            assert len(rows) == 1 or all(field in row for row in rows), f"a row lacks {field}"
+            return sorted(rows, key=lambda row: row.get(field)), columns
+        case "filterFieldsByName", {"include": {"names": names}}:
+            return rows, [each for each in columns if each in names]
+        case "groupBy", {"fields": fields}:
+            assert {fields[each]["operation"] for each in columns} == {"groupby"}
+            return list({tuple(map(row.get, columns)): row for row in rows}.values()), columns
+        case "limit", {"limitField": limit}:
+            return rows[:limit], columns
+        case "organize", {"indexByName": places}:
+            return rows, sorted(columns, key=places.__getitem__)
+    raise AssertionError(f"no stand-in for {name}: {options}")
 
 
 class View:
@@ -222,33 +257,27 @@ class View:
 
     def _table(self, panel):
         """Rows of {heading: cell}, as sorted."""
-        frames, columns = [], {"Time"}
+        assert len(panel["targets"]) > 1, "Grafana would call a lone query's column just Value"
+        frames = []
         for target in panel["targets"]:
             assert (target["instant"], target["range"], target["format"]) == (True, False, "table")
-            value = f"Value #{target['refId']}" if len(panel["targets"]) > 1 else "Value"
-            result = self._instant(target["expr"])
+            result, value = self._instant(target["expr"]), f"Value #{target['refId']}"
             blank = {label: "" for series in result for label in series["metric"]}
             frames.append([blank | s["metric"] | {value: float(s["value"][1])} for s in result])
-            columns |= {value, *blank}
-        kinds = [each["id"] for each in panel["transformations"]]
-        assert kinds == ["merge", "filterByValue", "sortBy", "sortBy", "organize"]
-        _, keep, *sorts, organize = (each["options"] for each in panel["transformations"])
-        assert keep["filters"][0]["fieldName"] == ("Value #A" if frames[1:] else "Value")
-        rows = _merge(*frames)
-        for sort in sorts:
-            rows.sort(key=itemgetter(sort["sort"][0]["field"]))
+        merge, *steps = panel["transformations"]
+        assert merge["id"] == "merge"
+        columns = sorted({name for frame in frames for name in frame[0]})
+        rows = _merge(frames)
+        for step in steps:
+            rows, columns = _transform(rows, columns, step["id"], step["options"])
 
-        dropped, places = organize["excludeByName"], organize["indexByName"]
         configs = {}
         for override in panel["fieldConfig"]["overrides"]:
-            assert override["matcher"]["id"] == "byName"
+            kind, text = override["matcher"]["id"], override["matcher"]["options"]
+            pattern = {"byName": re.escape(text), "byRegexp": text}[kind]
             settings = {each["id"]: each["value"] for each in override["properties"]}
-            configs[override["matcher"]["options"]] = settings
-        if "note" not in columns:
-            assert {*dropped, *places, *configs} - {"note"} == columns, panel["title"]
-
-        shown = sorted(columns - dropped.keys(), key=places.__getitem__)
-        return [self._row({name: row.get(name) for name in shown}, configs) for row in rows]
+            configs |= {name: settings for name in columns if re.fullmatch(pattern, name)}
+        return [self._row({name: row.get(name) for name in columns}, configs) for row in rows]
 
     def _row(self, row, configs):
         # A link gets a cell's text, after mappings.
@@ -256,7 +285,7 @@ class View:
         cells = {}
         for name, value in row.items():
             config = configs[name]
-            assert value != "", f"{name} is blank in {row}"
+            assert texts[name], f"{name} is blank in {row}"
             if not config.get("custom.hidden"):
                 (url,) = [self._url(each["url"], texts) for each in config.get("links", ())] or [
                     None

@@ -19,7 +19,8 @@ from tests.support.tools import HTTP, ROOT, eventually, free_port, running, seco
 
 FIRST_MINUTE = -235
 RULE_FILES = sorted((ROOT / "alerts").glob("*.rules.yaml"))
-RULE_GROUPS = [group for file in RULE_FILES for group in yaml.safe_load(file.read_text())["groups"]]
+_GROUPS = {file: yaml.safe_load(file.read_text())["groups"] for file in RULE_FILES}
+RULE_GROUPS = [group for groups in _GROUPS.values() for group in groups]
 ALERT_NAMES = sorted({rule["alert"] for g in RULE_GROUPS for rule in g["rules"] if "alert" in rule})
 _RECORDED = '{__name__=~".+:.+|ALERTS|ALERTS_FOR_STATE"}'
 _SAMPLE = re.compile(r'\{__name__="([^"]+)"(?:, )?((?:[^"}]|"(?:[^"\\]|\\.)*")*)\} ([^,\s]+)')
@@ -42,14 +43,14 @@ def _scraped(nodes, last_minute):
     return history
 
 
-def _recorded(history, times, folder, alerts_at):
+def _recorded(history, times, folder, alerts_at, files):
     def values(samples):
         return " ".join(
             repr(samples[at]) if at in samples else "stale" if at - 60 in samples else "_"
             for at in times
         )
 
-    groups = [group["name"] for group in RULE_GROUPS]
+    groups = [group["name"] for file in files for group in _GROUPS[file]]
     case = {
         "interval": "1m",
         "input_series": [{"series": s, "values": values(each)} for s, each in history.items()],
@@ -62,7 +63,7 @@ def _recorded(history, times, folder, alerts_at):
         ],
     }
     suite = {
-        "rule_files": list(map(str, RULE_FILES)),
+        "rule_files": list(map(str, files)),
         "group_eval_order": sorted(groups, key=lambda name: "settings" not in name),
         "tests": [case],
     }
@@ -84,11 +85,13 @@ def _recorded(history, times, folder, alerts_at):
     return recorded
 
 
-def replay(folder, nodes, last_minute, rules=True, alerts_at=()):
+def replay(folder, nodes, last_minute, rules=RULE_FILES, alerts_at=()):
     """Afterwards, `fired` knows the alerts of the minutes in `alerts_at`."""
     history = _scraped(nodes, last_minute)
     if rules:
-        history |= _recorded(history, range(0, epoch(last_minute) + 1, 60), folder, alerts_at)
+        history |= _recorded(
+            history, range(0, epoch(last_minute) + 1, 60), folder, alerts_at, rules
+        )
     return history
 
 

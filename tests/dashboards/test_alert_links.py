@@ -17,41 +17,44 @@ class Case(NamedTuple):
     action: str
     fleet: str = "troubled"
     minute: int = TROUBLE_SEEN
-    # For an alert that has no owner labels: who was on each node's GPU.
-    was_there: tuple[str, ...] = ()
+    # For an alert about a GPU: a pattern for who was on it.
+    was_there: str = ""
+    # For an alert that fires about host RAM as well as about a GPU: the action in that case.
+    host_action: str = ""
 
 
 XID_LOG = "sudo dmesg -T | grep Xid"
-SAVE = "save their work"
+SAVE, FREE = "save their work", "gpumem-exporter who"
 CASES = {
-    "GPUMemoryLeak": Case("Leaking (at api.py:88|GPU memory)", SAVE, "mixed", 30),
-    "HostMemoryLeak": Case("Leaking host RAM", SAVE, "mixed", 30),
+    "GPUMemoryLeak": Case("Leaking GPU memory", FREE, "mixed", 30),
+    "HostMemoryLeak": Case("Leaking host RAM", FREE, "mixed", 30),
     "GPUMemoryLeakWorkers": Case("Workers are piling up", "stop what starts them"),
     "GPUMemoryLeakSlow": Case("Leaking GPU memory", SAVE),
     "HostMemoryLeakSlow": Case("Leaking host RAM", SAVE),
     "GPUMemoryLeakWorkersSlow": Case("Workers are piling up", "stop what starts them"),
-    "GPUMemoryHeadroomLow": Case("little memory free", "cap the pool"),
-    "GPUOutOfMemory": Case("Ran out of memory: a leak", "allocated at api.py:88", "mixed", 110),
-    "GPUOrphanedProcess": Case("Orphaned: (dead|its job has ended)", "To free it", "mixed", 30),
+    "GPUMemoryHeadroomLow": Case("little memory is free", "cap the pool"),
+    "GPUOutOfMemory": Case(
+        "Ran out of memory: a leak", "recent_results", "mixed", 110, host_action="a list or cache"
+    ),
+    "GPUOrphanedProcess": Case(
+        "Orphaned: (dead|its job has ended)", "To free the memory", "mixed", 30
+    ),
     "GPUStoppedHolder": Case("Stopped", "resume it", "mixed", 30),
-    "GPUIdleHolder": Case("Idle for over an hour", "Ask the owner", "mixed", 160),
+    "GPUIdleHolder": Case("Idle for over an hour", "ask the owner", "mixed", 160),
     "GPUIdleJob": Case("Small idle processes", "kill 610"),
     "GPUMemoryUnattributed": Case("charged to no process", "gpumem-exporter who"),
     "GPUAllocatedUnused": Case("GPUs that it does not use", "request fewer GPUs", "mixed", 30),
     "GPUJobStalled": Case("Looks stalled", "restart the whole job", "mixed", 110),
-    "GPUOutsideAllocation": Case("not given", "keep to the GPUs that were given"),
-    "GPUXidApplicationFault": Case(
-        "Xid 31: an application fault", XID_LOG, "mixed", 30, ("22002 python",)
-    ),
-    "GPUXidHardwareFault": Case(
-        "Xid (48|79): a hardware fault", XID_LOG, was_there=("70001 python", "80001 vllm")
-    ),
-    "GPUXidOther": Case("Xid 94", XID_LOG, was_there=("703 python",)),
-    "GPULost": Case("The GPU is lost", "Keep new work off", was_there=("80001 vllm",)),
-    "GPUDriverUnreachable": Case("Can't reach the driver: timeout", "nvidia-smi"),
+    "GPUOutsideAllocation": Case("not given", "kill 702"),
+    "GPUXidApplicationFault": Case("Xid 31: an application fault", XID_LOG, "mixed", 30, "22002"),
+    "GPUXidHardwareFault": Case("Xid (48|79): a hardware fault", XID_LOG, was_there="703|80001"),
+    "GPUXidOther": Case("Xid 94", XID_LOG, was_there="703"),
+    "GPULost": Case("The GPU is lost", "Keep new work off", was_there="80001"),
+    "GPUDriverUnreachable": Case("Can't reach the driver", "nvidia-smi"),
     "GPUMemExporterDown": Case("The exporter is down", "journalctl"),
     "GPUMemExporterBlind": Case("Blind", "hostPID"),
-    "GPUMemExporterOutdated": Case("too old", "Upgrade it"),
+    "GPUMemExporterOutdated": Case("too old", "Upgrade the exporter"),
+    "GPUMemRulesIncomplete": Case("no thresholds", "policy.rules.yaml", "no policy"),
     "GPUAllocationsUnreadable": Case("Can't read who was given", "gpumem-exporter who"),
 }
 
@@ -61,10 +64,10 @@ def test_every_shipped_alert_has_a_case():
 
 
 def is_about(row, labels):
-    place = {"GPU": labels.get("gpu"), "Node": labels["instance"]}
+    place = {"GPU": labels.get("gpu"), "Node": labels.get("instance")}
     return (
         all(row[name].text == text for name, text in place.items() if text and name in row)
-        and row["Process"].text.startswith(labels.get("pid", ""))
+        and row["Process"].text.startswith(labels.get("pid", "-"))
         and all(
             labels.get(name, "") in row["Owner"].text
             for name in ("user", "namespace", "pod", "job_id", "job_name")
@@ -73,8 +76,9 @@ def is_about(row, labels):
 
 
 def cells(screen):
-    for panel in screen.values():
-        yield from [panel] if isinstance(panel, Cell) else (c for r in panel for c in r.values())
+    for title, panel in screen.items():
+        rows = [{title: panel}] if isinstance(panel, Cell) else panel
+        yield from ((title, cell) for row in rows for cell in row.values())
 
 
 @pytest.mark.long
@@ -93,17 +97,15 @@ def test_the_first_screen_says_what_is_wrong_whose_it_is_and_what_to_do(historie
         )
         assert row["Alert"].text == {"critical": "Page", "warning": "Ticket"}[labels["severity"]]
 
-        if case.was_there:
-            (there,) = (row for row in wrong if "just before" in row["Problem"].text)
-            assert there["Process"].text in case.was_there
-            assert there["Process"].text.split()[0] in annotations["description"]
-            assert there["Owner"].text != "-"
-
-        steps = [
-            row["Next step"].text
-            for row in screen["What to do"]
-            if row["For"].text.startswith(labels.get("pid", ""))
-        ]
+        about = labels.get("pid", "")
+        # Fleet gives its first screen to the list of alerts.
+        to_do = (view if view.dashboard["uid"] == "gpumem-fleet" else screen)["What to do"]
+        steps = [row["Next step"].text for row in to_do if row["For"].text.startswith(about)]
         freeing = re.findall(r"`((?:kill|kubectl|scancel) .*?)`", annotations["action"])
-        assert any(all(text in step for text in (case.action, *freeing)) for step in steps), steps
-        assert "green" not in {cell.colour for cell in cells(screen)}
+        action = case.host_action if case.host_action and "gpu" not in labels else case.action
+        assert any(all(text in step for text in (action, *freeing)) for step in steps), steps
+        assert not any("{node}" in step for step in steps)
+        if case.was_there:
+            assert re.search(f"just before: PID ({case.was_there})", " ".join(steps))
+        green = {title for title, cell in cells(screen) if cell.colour == "green"}
+        assert green <= {"Xids"}  # counted without the rules

@@ -6,7 +6,7 @@ from itertools import combinations
 
 import pytest
 
-from dashboards.generator import devices, render
+from dashboards.generator import render
 from tests.dashboards.grafana import DASHBOARDS
 from tests.dashboards.history import RULE_GROUPS
 from tests.support.tools import ROOT
@@ -110,15 +110,37 @@ def test_a_word_has_one_colour_everywhere():
     assert len({colours[word] for word in ("Leaking", "Levelled off", "None", "No data")}) == 4
 
 
-@pytest.mark.parametrize(
-    ("cause", "alert"),
-    [("application", "GPUXidApplicationFault"), ("hardware", "GPUXidHardwareFault")],
-)
-def test_xid_causes_are_those_of_the_alerts(cause, alert):
-    (expr,) = (rule["expr"] for _, rule in RULES if rule.get("alert") == alert)
-    assert f'xid=~"{devices.CAUSES[cause]}"' in expr
+def queries(dashboard):
+    for each in everything_in(dashboard):
+        if isinstance(each, dict) and ("expr" in each or each.get("type") == "query"):
+            yield each.get("expr") or each["query"]
+
+
+@each_dashboard
+def test_every_query_is_short_enough_to_read_in_the_editor(dashboard):
+    longest = max(queries(dashboard), key=len)
+    assert len(longest) <= 1000, longest
+
+
+@each_dashboard
+def test_every_selector_names_its_metric(dashboard):
+    """Google's managed Prometheus refuses a match on `__name__`, and a selector without a name."""
+    for query in queries(dashboard):
+        assert not re.search(r"__name__|(?<![\w:])\{", query), query
 
 
 def test_the_series_behind_the_hours_are_recorded_once_a_minute():
     summed = set(re.findall(r"sum_over_time\(([\w:]+)", json.dumps(DASHBOARDS)))
     assert {group["interval"] for group, rule in RULES if rule.get("record") in summed} == {"1m"}
+
+
+def test_a_cloud_nodes_name_fits_every_node_column():
+    name = "gke-prod-us-central1-a100-pool-7f3c2a1b-x9k2"
+    pixels_a_letter, padding = 7.3, 13  # as Grafana's table draws this name
+    columns = [
+        {setting["id"]: setting["value"] for setting in each["properties"]}
+        for each in everything_in(DASHBOARDS)
+        if isinstance(each, dict) and "properties" in each
+    ]
+    widths = [each["custom.width"] for each in columns if each.get("displayName") == "Node"]
+    assert min(widths) >= pixels_a_letter * len(name) + padding

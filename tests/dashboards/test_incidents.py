@@ -4,7 +4,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from gpumem_exporter.demo import scenario, whole_jobs
+from gpumem_exporter.commands.demo import scenario
 from tests.dashboards.fleets import BUSY, LAST_MINUTE, SICK, WELL
 from tests.dashboards.grafana import DASHBOARDS, Cell, View
 from tests.dashboards.history import epoch
@@ -32,28 +32,32 @@ def view(servers):
     return opened
 
 
-def held(actor, minute):
-    return actor.gpu_mib(minute - actor.start) * MIB
+def held(simulated, minute):
+    return simulated.gpu_mib(minute - simulated.start) * MIB
 
 
 def hourly_growth(size_at_age):
     return (size_at_age(120) - size_at_age(0)) / 2 * MIB
 
 
-def free(actors, minute):
-    capacity = (scenario.CARDS[actors[0].gpus[0]][1] - scenario.RESERVED_MIB) * MIB
-    return capacity - sum(held(actor, minute) for actor in actors)
+def free(processes, minute):
+    capacity = (scenario.CARDS[processes[0].gpus[0]][1] - scenario.RESERVED_MIB) * MIB
+    return capacity - sum(held(simulated, minute) for simulated in processes)
 
 
-def name_of(actor):
-    return f"{actor.pid} {actor.command}"
+def pids(rows):
+    return [int(row["Process"].text.split()[0]) for row in rows]
 
 
-def row_of(rows, actor, **texts):
-    texts["Process"] = name_of(actor)
-    (row,) = (row for row in rows if all(row[key].text == text for key, text in texts.items()))
-    assert row["Owner"].text.startswith(scenario.ACCOUNTS[actor.place.uid])
-    assert row["GPU"].text == str(actor.gpus[0] if actor.gpus else "RAM")
+def row_of(rows, simulated, **texts):
+    (row,) = (
+        row
+        for row in rows
+        if row["Process"].text.startswith(f"{simulated.pid} ")
+        and all(row[key].text == text for key, text in texts.items())
+    )
+    assert row["Owner"].text.endswith(scenario.ACCOUNTS[simulated.identity.uid])
+    assert row["GPU"].text == str(simulated.gpus[0] if simulated.gpus else "-")
     return row
 
 
@@ -74,9 +78,11 @@ def test_no_panel_is_empty_and_every_link_opens_what_it_names(servers, site, uid
     shown = View(servers(site), uid, BUSY, **node)
     links = set()
     for title, panel in shown.panels().items():
+        if (site, title) == ("bare", "Other ranks or replicas"):  # it has no jobs or workloads
+            continue
         assert panel.value is not None if isinstance(panel, Cell) else panel, title
         if isinstance(panel, list):
-            assert "Status" not in panel[0], title
+            assert "Status" not in panel[0] or title == "Failing sources", title
             links |= {cell.link for row in panel[:6] for cell in row.values() if cell.link}
     for annotation in shown.dashboard["annotations"]["list"]:
         assert shown.annotations(annotation["name"]), annotation["name"]
@@ -100,30 +106,56 @@ def test_the_fleet_lists_pages_by_time_left_and_then_tickets_by_size(view):
     fleet = view("fleet", BUSY)
     rows = fleet[WRONG]
     leakers = (WORKER, OTHER_WORKER, CPU_WORKER, NOTEBOOK)
-    assert set(column(rows[:4], "Process")) == set(map(name_of, leakers))
+    assert set(pids(rows[:4])) == {simulated.pid for simulated in leakers}
     assert column(rows[:7], "Alert") == ["Page"] * 4 + ["Ticket"] * 3
     times = [row["Time left"].value for row in rows[:4]]
     assert times == sorted(times)
     both_use_it_up = free([WORKER, OTHER_WORKER], BUSY) / (2 * hourly_growth(WORKER.gpu_mib)) * 3600
-    worker = row_of(rows, WORKER, Node=SICK, Problem="Leaking at api.py:88")
+    worker = row_of(rows, WORKER, Node=SICK, Problem="Leaking GPU memory")
     assert worker["Time left"].value == pytest.approx(both_use_it_up, rel=0.15)
 
     holders = (STOPPED, DEAD, LEFTOVER)
-    assert [(row["Process"].text, row["Memory"].value) for row in rows[4:7]] == [
-        (name_of(actor), held(actor, BUSY)) for actor in holders
-    ]
-    assert row_of(rows, LEFTOVER)["Owner"].text == "demo-training, job 6100 sweep"
+    assert pids(rows[4:7]) == [simulated.pid for simulated in holders]
+    assert [row["Memory"].value for row in rows[4:7]] == [held(each, BUSY) for each in holders]
+    assert row_of(rows, LEFTOVER)["Owner"].text == "job 6100 sweep, demo-training"
     steps = {row["For"].text: row["Next step"].text for row in fleet[TO_DO]}
-    assert (
-        steps[name_of(DEAD)] == f"To free it: kill {LOADERS[0].pid} {LOADERS[1].pid} (on the node)"
-    )
-    counts = ("Leaking", "To reclaim", "Unused GPUs", "GPUs with Xids")
+    kill = f"`kill {LOADERS[0].pid} {LOADERS[1].pid}` on the node"
+    assert steps[row_of(rows, DEAD)["Process"].text].endswith(kill)
+    counts = ("Leaking", "To reclaim", "Unused GPUs", "Xids")
     assert [fleet[title].value for title in counts] == [4, 3, 4, 1]
+
+
+@pytest.mark.parametrize("by", ["namespace", "user", "workload"])
+def test_the_fleet_ranks_who_holds_most_and_leaves_nobody_out(view, by):
+    fleet = view("fleet", BUSY)
+    sizes = [row["Memory"].value for row in fleet[f"Who holds most, by {by}"]]
+    split = last_points(fleet["Where the GPU memory is"], BUSY)
+    assert len(sizes) > 1
+    assert sizes == sorted(sizes, reverse=True)
+    assert sum(sizes) == sum(split.values()) - split["Free"] - split["Unattributed"]
+
+
+def test_a_namespace_that_holds_memory_leads_to_its_processes(view):
+    fleet = view("fleet", BUSY)
+    rows = {row["Namespace"].text: row for row in fleet["Who holds most, by namespace"]}
+    notebooks = rows["notebooks"]
+    assert (notebooks["Memory"].value, notebooks["GPUs"].value) == (held(NOTEBOOK, BUSY), 1)
+    assert pids(fleet.follow(notebooks["Namespace"].link)[PROCESSES])[0] == NOTEBOOK.pid
+
+
+def test_the_fleet_lists_the_out_of_memory_exits_of_its_time_range(view):
+    fleet = view("fleet", 110, hours=1)
+    rows = fleet["Out-of-memory exits"]
+    assert sorted(pids(rows)) == [WORKER.pid, OTHER_WORKER.pid, CPU_WORKER.pid]
+    assert fleet["OOM exits"].value == 3
+    exited = row_of(rows, WORKER, Node=SICK, Cause="Ran out of memory: a leak")
+    assert exited["When"].value / 1000 == pytest.approx(epoch(WORKER.end), abs=60)
+    assert view("fleet", 110, hours=0.1)["OOM exits"].text == "None now"
 
 
 def test_the_split_adds_up_to_the_nodes_memory(view):
     now = last_points(view("fleet", BUSY, instance=SICK)["Where the GPU memory is"], BUSY)
-    cards = (*scenario.CARDS, *whole_jobs.CARDS)
+    cards = (*scenario.CARDS, *scenario.EXTRA_CARDS)
     assert sum(now.values()) == sum(size - scenario.RESERVED_MIB for _, size in cards) * MIB
     assert now["Stopped"] == held(STOPPED, BUSY)
     assert now["Orphaned"] == held(DEAD, BUSY) + held(LEFTOVER, BUSY)
@@ -134,10 +166,11 @@ def test_an_xid_that_is_over_still_leads_to_who_was_on_that_gpu(view):
     (error,) = fleet["Xid errors"]
     assert (error["Cause"].text, error["Last"].value) == ("Application fault", when * 1000)
 
+    assert f"PID {FAULTING_RANK.pid} " in error["Who was there"].text
+
     gpu = fleet.follow(error["GPU"].link)
-    alert, there = gpu[WRONG]
+    (alert,) = gpu[WRONG]
     assert (alert["Alert"].text, alert["Problem"].text) == ("Ended", "Xid 31: an application fault")
-    row_of([there], FAULTING_RANK)
     assert ("Xid 31", f"{SICK} GPU {FAULTING_RANK.gpus[0]}", when) in gpu.annotations("Xid errors")
     other = view("gpu", BUSY, instance=SICK, gpu_uuid=f"GPU-simulated-{RANK.gpus[0]}")
     assert other[WRONG][0]["Status"].colour == "green"
@@ -147,7 +180,7 @@ def test_the_gpu_shows_its_holders_against_its_capacity(view):
     gpu = view("gpu", BUSY, instance=SICK, gpu_uuid="GPU-simulated-0")
     assert gpu.options["gpu_uuid"]["GPU-simulated-0"] == "0: GPU-simulated-0"
     rows = gpu["Who holds it"]
-    assert column(rows, "State") == ["Leaking", "Leaking", "Ended", "Ended"]
+    assert column(rows, "Verdict") == ["Leaking", "Leaking", "Ended", "Ended"]
     row = row_of(rows, WORKER)
     assert row["Memory"].value == pytest.approx(held(WORKER, BUSY), abs=2 * MIB)
     assert row["Live"].value < row["Reserved"].value < row["Memory"].value
@@ -159,15 +192,25 @@ def test_the_gpu_shows_its_holders_against_its_capacity(view):
 @pytest.mark.parametrize(("name", "title"), [("gpu", "Who holds it"), ("process", PROCESSES)])
 def test_the_urgent_come_first_and_the_ended_last(view, name, title):
     rows = view(name, 110, instance=SICK)[title]
-    assert rows[0]["Process"].text == name_of(NOTEBOOK)
-    states = column(rows, "State")
-    assert set(states[states.index("Ended") :]) == {"Ended"}
-    dead = row_of(rows, WORKER, State="Ended", **{"Time left": "-"})
-    assert dead["Last seen"].value == epoch(WORKER.end - 1) * 1000
+    assert pids(rows)[0] == NOTEBOOK.pid
+    verdicts = column(rows, "Verdict")
+    assert set(verdicts[verdicts.index("Ended") :]) == {"Ended"}
+    dead = row_of(rows, WORKER, Verdict="Ended", Activity="-", **{"Time left": "-"})
+    if name == "gpu":
+        assert dead["Last seen"].value == epoch(WORKER.end - 1) * 1000
 
 
 def test_the_graph_of_all_processes_is_about_one_that_still_leaks(view):
-    assert f"Held by {name_of(NOTEBOOK)}" in view("process", 110)["GPU memory"]
+    assert any(str(NOTEBOOK.pid) in name for name in view("process", 110)["GPU memory"])
+
+
+def test_a_program_has_one_name_on_every_panel(view):
+    gpu = view("gpu", BUSY, instance=SICK, gpu_uuid=f"GPU-simulated-{STOPPED.gpus[0]}")
+    tables = (view("fleet", BUSY)[WRONG], gpu[WRONG], gpu["Who holds it"])
+    name = f"{STOPPED.pid} train.py"
+    assert {row_of(rows, STOPPED)["Process"].text for rows in tables} == {name}
+    assert name in gpu["Memory by process"]
+    assert name in column(gpu[TO_DO], "For")
 
 
 def test_a_pool_has_levelled_off(view):
@@ -176,34 +219,27 @@ def test_a_pool_has_levelled_off(view):
     assert answers == ["Levelled off", "Not running out", "Not growing"]
 
 
-def test_a_leak_shows_its_rate_its_line_and_its_projection(view):
+def test_a_leak_shows_its_rate_its_line_and_its_limit(view):
     process = view("process", BUSY, instance=SICK, pid=str(WORKER.pid))
     rate = hourly_growth(WORKER.gpu_mib)
     assert process["Growth per hour"].value == pytest.approx(rate, rel=0.1)
-    assert column(process["Leaking lines"], "Line") == ["/srv/detector/api.py:88"]
-    pool = last_points(process["Live against reserved"], BUSY)
-    assert pool["Live"] < pool["Reserved"] < pool[f"Held by {name_of(WORKER)}"]
+    (line,) = column(process["Leaking lines"], "Line")
+    assert line.endswith("api.py:88")
+    assert "api.py:88" in process[TO_DO][0]["Next step"].text
     for minute in (BUSY, BUSY - 60):
-        now = last_points(process["GPU memory"], minute)
-        assert now["Floor"] < now[f"Held by {name_of(WORKER)}"] < now["Limit"]
-        assert (now["In an hour"] > now["Limit"]) == (
-            free([WORKER, OTHER_WORKER], minute) < 2 * rate
-        )
+        parts = last_points(process["GPU memory"], minute)
+        limit = parts.pop("Limit")
+        assert list(parts) == [f"Live in {WORKER.pid} on GPU 0", "Cached", "Outside the pool"]
+        assert sum(parts.values()) == pytest.approx(held(WORKER, minute), abs=2 * MIB)
+        assert 0 < limit - sum(parts.values()) <= free([WORKER, OTHER_WORKER], minute)
 
 
 @pytest.mark.parametrize("minute", [int(WORKER.end) + 1, LAST_MINUTE])
-def test_a_dead_process_is_marked_as_ended_even_while_its_page_fires(view, minute):
+def test_a_dead_process_is_marked_as_ended(view, minute):
     dead = view("process", minute, instance=SICK, pid=str(WORKER.pid))
     assert dead["Verdict"].text == dead["Time left"].text == "Ended"
-    leak = row_of(
-        dead[WRONG],
-        WORKER,
-        Alert="Ended",
-        **{"Time left": "-"},
-        Memory="-",
-        Problem=("Leaking at api.py:88" if minute < WORKER.end + 60 else "Leaking GPU memory"),
-    )
-    assert leak["Node"].text == SICK
+    gone = {"Alert": "Ended", "Time left": "-", "Memory": "-"}
+    row_of(dead[WRONG], WORKER, Problem="Leaking GPU memory", **gone)
     assert "Ran out of memory: a leak" in column(dead[WRONG], "Problem")
     assert not any("kubectl" in cell.text for row in dead[TO_DO] for cell in row.values())
     assert {max(line) for line in dead["GPU memory"].values()} == {epoch(WORKER.end - 1)}
@@ -228,13 +264,14 @@ def test_a_link_to_what_has_gone_says_so(servers, link):
 
 
 def test_one_rank_brings_the_rest_of_its_job(view):
-    def ranks(actor):
-        lines = view("process", 0, hours=1, instance=SICK, pid=str(actor.pid))["Ranks side by side"]
-        return {(name.split()[0], int(name.split()[3])) for name in lines}
+    def ranks(simulated):
+        process = view("process", 0, hours=1, instance=SICK, pid=str(simulated.pid))
+        names = map(str.split, process["Other ranks or replicas"])
+        return {(words[0], int(words[-1])) for words in names}
 
-    assert ranks(PRETRAINING) == {(SICK, PRETRAINING.pid), (WELL, PRETRAINING.pid)}
-    assert ranks(WORKER) == {(SICK, WORKER.pid), (SICK, OTHER_WORKER.pid)}
-    assert ranks(STOPPED) == {(SICK, STOPPED.pid)}
+    assert ranks(PRETRAINING) == {(WELL, PRETRAINING.pid)}
+    assert ranks(WORKER) == {(SICK, OTHER_WORKER.pid)}
+    assert not ranks(STOPPED)
 
 
 def test_a_job_shows_which_of_its_gpus_are_unused(view):
@@ -250,7 +287,7 @@ def test_a_stall_shows_on_the_job_and_on_each_of_its_ranks_and_gpus(view):
     assert column(job[ITS_GPUS], "State") == ["Spins", "Spins"]
     gpu = job.follow(job[ITS_GPUS][0]["GPU"].link)
     rank = gpu.follow(gpu["Who holds it"][0]["Process"].link)
-    assert rank["Verdict"].text == "Looks stalled"
+    assert rank["Activity"].text == gpu["Who holds it"][0]["Activity"].text == "Stalled"
     for shown in (gpu, rank):
         assert shown[WRONG][0]["Problem"].text.startswith("Looks stalled")
 
@@ -258,7 +295,7 @@ def test_a_stall_shows_on_the_job_and_on_each_of_its_ranks_and_gpus(view):
 def test_a_job_that_has_ended_says_so(view):
     job = view("job", BUSY, job_id="8100")
     assert job["GPUs given"].text == job["GPUs in use"].text == "Ended"
-    assert column(job[ITS_GPUS], "State") == ["Ended", "Ended"]
+    assert column(job[ITS_GPUS], "State") == ["No process seen"] * 2
 
 
 def test_waste_is_gpus_and_memory_times_hours(view):

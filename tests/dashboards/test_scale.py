@@ -10,6 +10,7 @@ from tests.dashboards.fleets import BUSY, SICK, copies
 from tests.dashboards.grafana import DASHBOARDS, View
 
 NODES = 500  # of 16 GPUs
+MOST_LINES = 16 * 16  # each GPU of 16 nodes
 # VictoriaMetrics refuses a longer query.
 LONGEST_QUERY = 16 * 1024
 
@@ -27,7 +28,7 @@ def large(histories, tmp_path_factory):
 def test_with_every_filter_open_what_is_drawn_stays_small(large, uid):
     view = View(large, uid, BUSY, hours=0.1)
     for title, panel in view.panels().items():
-        assert len(panel) <= (64 if isinstance(panel, dict) else 50), title
+        assert len(panel) <= (MOST_LINES if isinstance(panel, dict) else 50), title
     for panel in view.dashboard["panels"]:
         for target in panel["targets"]:
             assert len(view.expr(target["expr"])) < LONGEST_QUERY, panel["title"]

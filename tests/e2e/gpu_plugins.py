@@ -8,7 +8,7 @@ from pathlib import Path
 
 import grpc
 
-from gpumem_exporter.owners.pod_resources import message_types
+from gpumem_exporter.sources.kubernetes.pod_resources import message_types
 from tests.e2e.kubernetes_node import kubectl
 from tests.support.kubelet import GPU, grpc_server
 from tests.support.tools import eventually

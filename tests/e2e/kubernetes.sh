@@ -21,20 +21,21 @@ E
   chmod 600 "$S/$1"; }
 kubeconfig admin.conf admin system:masters; kubeconfig kubelet.conf system:node:node1 system:nodes
 
+GATES=--feature-gates=DRAExtendedResource=true   # lets DRA serve nvidia.com/gpu
 etcd --data-dir /run/etcd --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 \
   --listen-peer-urls http://127.0.0.1:2380 >"$S/log/etcd" 2>&1 &
 kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-address=$API_IP --advertise-address=$API_IP --secure-port=443 \
   --tls-cert-file="$S/api.crt" --tls-private-key-file="$S/api.key" --token-auth-file="$S/tokens.csv" \
-  --authorization-mode=Node,RBAC --allow-privileged --service-cluster-ip-range=198.51.100.0/24 \
+  --authorization-mode=Node,RBAC --allow-privileged $GATES --service-cluster-ip-range=198.51.100.0/24 \
   --service-account-issuer=https://kubernetes.default.svc --service-account-key-file="$S/sa.key" \
   --service-account-signing-key-file="$S/sa.key" --kubelet-preferred-address-types=InternalIP >"$S/log/apiserver" 2>&1 &
 echo $! >"$S/apiserver.pid"
 wait_for 120 kubectl get --raw /readyz; wait_for 60 kubectl get ns default
 
-kube-controller-manager --kubeconfig="$KUBECONFIG" --leader-elect=false --secure-port=0 \
+kube-controller-manager $GATES --kubeconfig="$KUBECONFIG" --leader-elect=false --secure-port=0 \
   --service-account-private-key-file="$S/sa.key" --root-ca-file="$S/api.crt" \
   --flex-volume-plugin-dir="$S/flex" >"$S/log/controller-manager" 2>&1 &
-kube-scheduler --kubeconfig="$KUBECONFIG" --leader-elect=false --secure-port=0 >"$S/log/scheduler" 2>&1 &
+kube-scheduler $GATES --kubeconfig="$KUBECONFIG" --leader-elect=false --secure-port=0 >"$S/log/scheduler" 2>&1 &
 
 # The kubelet insists on six machine-wide sysctls. /proc/sys is read-only here; show it plain files with the
 # values it wants, and set protectKernelDefaults so that it would fail rather than write.
@@ -87,7 +88,7 @@ evictionHard: {memory.available: 10Mi}
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}   # reachable in this network namespace only
 authorization: {mode: AlwaysAllow}
 E
-kubelet --config="$S/kubelet.yaml" --kubeconfig="$S/kubelet.conf" --node-ip=$NODE_IP >"$S/log/kubelet" 2>&1 &
+kubelet $GATES --config="$S/kubelet.yaml" --kubeconfig="$S/kubelet.conf" --node-ip=$NODE_IP >"$S/log/kubelet" 2>&1 &
 echo $! >"$S/kubelet.pid"
 wait_for 120 kubectl wait --for=condition=Ready node/node1 --timeout=1s
 wait_for 120 kubectl get sa default

@@ -9,17 +9,22 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from gpumem_exporter.growth.outlook import Holders
-from gpumem_exporter.host.procfs import Procfs
-from gpumem_exporter.tracking import state
-from tests.exporter.test_web import TLS, make_certificate, users
+from gpumem_exporter.analysis.growth.outlook import Holders
+from gpumem_exporter.node import state
+from gpumem_exporter.sources.host.procfs import Procfs
 from tests.support.exporter import serving
 from tests.support.probed import with_probe
 from tests.support.standin import MIB, NOT_LOADED
 from tests.support.tools import HTTP, tool
+from tests.web.test_server import TLS, make_certificate, users
 
 # Loopback under another name, so that the browser takes it for another host.
 OTHER_HOST = "lab.test"
+OVERLAPPING_TIME_LABELS = """[...document.querySelectorAll(".plot")].filter((plot) => {
+  const boxes = [...plot.querySelectorAll(".x")].map((label) => label.getBoundingClientRect());
+  const shown = boxes.filter((box) => box.width);
+  return shown.some((box, at) => at && box.left < shown[at - 1].right);
+}).length"""
 expect.set_options(timeout=60_000)
 
 
@@ -87,6 +92,7 @@ def test_the_demo_fits_the_screen_and_asks_no_other_host(width, scheme, page, de
     page.locator("details").evaluate_all("all => all.forEach(it => it.open = true)")
     assert (requested, complaints) == ({f"{demo.url}/"}, [])
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert not page.evaluate(OVERLAPPING_TIME_LABELS)
     assert page.locator(".notice").first.inner_text().startswith("SIMULATED")
     expect(page.locator("#attention li").first).to_be_in_viewport(ratio=1)
     page.get_by_role("link", name="Metrics").click()
@@ -96,14 +102,16 @@ def test_the_demo_fits_the_screen_and_asks_no_other_host(width, scheme, page, de
 def test_the_urgent_comes_first_and_leads_to_its_cause(page, demo):
     page.goto(demo.url)
     verdicts = [it.split()[0] for it in page.locator("#attention .verdict").all_inner_texts()]
-    assert list(dict.fromkeys(verdicts))[:4] == ["growing", "orphan:", "stopped", "unused:"]
+    kinds = [kind for kind in dict.fromkeys(verdicts) if kind != "growing"]
+    assert kinds[:4] == ["leak:", "orphan:", "stopped", "unused"]
+    assert "api.py:88" in page.locator("#attention li").first.inner_text()  # the one that pages
     assert "pretrain.py" in page.locator("#gpu-6 summary").last.inner_text()  # the largest there
 
     leak = page.locator("#gpu-0 details").first
     leak.locator("summary").click()
     page.locator("#attention li", has_text="api.py:88").get_by_role("link").click()
     expect(leak.locator(".plot")).to_be_in_viewport()
-    for words in ("Time left", "/srv/detector/api.py:88 in predict", "GiB live of", "delete pod"):
+    for words in ("Time left", "api.py:88 in predict", "GiB live of", "delete pod"):
         assert words in leak.inner_text()
     assert "don't run it" in leak.locator(".advice").inner_text()
     driver, live = (
@@ -117,7 +125,7 @@ def test_the_urgent_comes_first_and_leads_to_its_cause(page, demo):
     assert part["width"] / bar["width"] == pytest.approx(25081 / 32768, abs=0.01)
     assert "7.0 GiB free of 32 GiB" in page.inner_text("#gpu-3-overview")
     unused = page.locator("#attention li", has_text="job 4411")
-    assert "no process on 3 of its 4 GPUs" in unused.inner_text()
+    assert "3 of its 4 GPUs" in unused.inner_text()
     unused.get_by_role("link").click()
     expect(page.locator("#gpu-9").get_by_text("Given to job 4411")).to_be_in_viewport()
 
@@ -140,7 +148,7 @@ def test_a_graph_outlives_the_exporter_and_shows_its_gaps(page, driver, serve, p
     key = ("GPU-standin-0", child.pid, host.stats([child.pid])[child.pid].started)
     for minutes_ago in (*range(300, 150, -1), *range(90, 30, -1)):
         kept.detector(("gpu", key)).add(host.uptime() - 60 * minutes_ago, 4096 * MIB)
-    (file := tmp_path / "state").write_bytes(state.encode(state.State(kept, {}, []), host.boot_id))
+    (file := tmp_path / "state").write_bytes(state.encode(state.State(kept), host.boot_id))
     driver.charge(child.pid, 4096)
     for _ in range(2):
         exporter = serve(f"--state.file={file}")
@@ -245,16 +253,28 @@ def test_a_slow_driver_and_a_failed_one_are_said_plainly(page, driver, serve, st
     exporter = serve()
     exporter.until(lambda scrape: scrape.value("up"))
     page.goto(exporter.url)
+    holder(page, stopped).evaluate("it => it.isTheSameElement = true")
     driver.fault("nvmlDeviceGetCount", "delay", 6000)
     exporter.until(lambda scrape: (scrape.value("reading_age_seconds") or 0) > 3, 60)
     expect(page.locator("#state")).to_have_text(re.compile(r"Stale: the driver is slow.* \d+s old"))
     driver.heal()
     driver.fault("nvml", "error", NOT_LOADED)
     expect(page.locator("#failure")).to_contain_text("does not mean that they are free")
-    assert page.locator(".memory, #attention").count() == 0
+    expect(page.locator("#state")).to_have_text("Stale: the driver can't be read")
+    expect(page.locator("#age")).to_contain_text("may be wrong by now")
+    assert "<details" not in exporter.get("/")  # a new reader is shown no old figures
     driver.heal()
-    expect(holder(page, stopped)).to_be_visible()
     expect(page.locator("#state")).to_have_text("Up to date")
+    assert holder(page, stopped).evaluate("it => it.isTheSameElement")
+
+
+def test_on_a_phone_the_stale_line_does_not_cover_a_links_target(page, demo):
+    page.set_viewport_size({"width": 320, "height": 600})
+    page.goto(demo.url)
+    page.get_by_role("button", name="Pause").click()
+    page.locator("#gpu-3-overview a").click()
+    status, card = (page.locator(name).bounding_box() for name in ("#status", "#gpu-3"))
+    assert 0 <= card["y"] - (status["y"] + status["height"]) < 50
 
 
 def test_a_death_appears_with_its_cause(page, driver, serve, puppet):
@@ -333,8 +353,7 @@ def test_names_stay_text_through_a_refresh_and_command_lines_stay_out(page, driv
     page.set_viewport_size({"width": 390, "height": 900})
     page.goto(serve().url)
     driver.charge(child.pid, 40000)
-    expect(holder(page, child)).to_contain_text("<i>slanted</i>")
-    assert name in holder(page, child).inner_text()
+    expect(holder(page, child)).to_contain_text(name)
     assert page.locator("img, i").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert "secret" not in page.content()

@@ -72,6 +72,33 @@ def restart_kubelet():
     (sandbox / "kubelet.pid").write_text(str(new.pid))
 
 
+# This comes first: DRA serves a resource only on a node where no device plugin has offered it.
+@pytest.mark.parametrize("asked_by", ["a limit", "a claim that no container names"])
+def test_dra_leaves_the_other_gpu_free(asked_by, cluster, serve):
+    cluster.allow("get", "resourceclaims")
+    with dra_driver(["gpu-0", "gpu-1"]):
+        if asked_by == "a limit":
+            served = dra_object("DeviceClass", DRIVER, {"extendedResourceName": GPU})
+            kubectl("apply", "-f-", manifest=served)
+            manifest = pod(cluster, "train", gpus=1)
+        else:
+            requests = [{"name": "gpus", "exactly": {"deviceClassName": DRIVER}}]
+            claim = dra_object("ResourceClaim", "spare", {"devices": {"requests": requests}})
+            kubectl("-n", cluster.name, "create", "-f-", manifest=claim)
+            manifest = pod(cluster, "train", claim="spare")
+            del manifest["spec"]["containers"][0]["resources"]["claims"]
+        start(cluster, manifest)
+        (claim,) = json.loads(kubectl("-n", cluster.name, "get", "resourceclaims", "-ojson"))[
+            "items"
+        ]
+        (result,) = claim["status"]["allocation"]["devices"]["results"]
+        exporter = serve("--allocations", config=cluster.config())
+        scrape = exporter.until(lambda s: sorted(allocated(s), key=str) == [0, 1], PATIENCE)
+        assert parts(scrape) == [("train", int(result["device"][-1]), 1)]
+        kubectl("-n", cluster.name, "delete", "pods", "--all")
+        kubectl("delete", "deviceclass", DRIVER)
+
+
 def test_a_pod_has_the_labels_of_its_processes_and_others_are_outside(cluster, driver, serve):
     with device_plugin(BOTH):
         manifest = pod(cluster, "train", gpus=1, labels={"team": "vision"})

@@ -112,7 +112,7 @@ def test_without_root_the_job_is_still_known(jobs, unprivileged):
 def test_a_child_that_outlives_its_job_is_an_orphan_and_fails_check(leftover, jobs, driver, serve):
     job_id, pid = leftover
     exporter = serve(config=NO_GRACE)
-    before = exporter.scrape()
+    before = exporter.until(lambda scrape: scrape.owner(pid))
     assert before.orphan_reason(pid) != "job_ended"
     assert check(driver).returncode == 0
     jobs.finish()

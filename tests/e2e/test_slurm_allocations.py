@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import shutil
+import signal
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from gpumem_exporter.sources.slurm.conf import read_setup
 from tests.e2e.slurm_node import HOLD, UNTIL_FINISH, cancel_all, reconfigured, restarted, slurm
 from tests.support import whole_job
 from tests.support.exporter import WITHOUT_CAPABILITIES, run
@@ -47,11 +50,11 @@ def records(jobs):
 
 @contextmanager
 def nvidia_files():
-    """In the sandbox's own /dev: other names for the two stand-ins, which nothing opens."""
+    """In the sandbox's own /dev: other names for the four stand-ins, which nothing opens."""
     slurm("mkdir", "-p", "/run/dev")
     slurm("mount", "-t", "tmpfs", "tmpfs", "/run/dev")
     slurm("cp", "-a", *(f"/dev/{name}" for name in ("null", "zero", "urandom")), "/run/dev")
-    for minor, stand_in in enumerate(("tty62", "tty63")):
+    for minor, stand_in in enumerate(("tty62", "tty63", "tty60", "tty61")):
         for name in (stand_in, f"nvidia{minor}"):
             slurm("cp", "-a", f"/dev/{stand_in}", f"/run/dev/{name}")
         os.chown(f"/run/dev/nvidia{minor}", 65534, 65534)
@@ -233,6 +236,69 @@ def test_slurms_numbers_are_places_in_gres_conf(jobs, driver, serve):
         driver.devices[0].minor, driver.devices[1].minor = 1, 0
         driver.save()
         assert allocated(serve("--allocations").scrape()) == {0: 1}
+
+
+@once
+@pytest.mark.parametrize("detected", [False, True])
+def test_allocations_and_check_agree_with_the_kernel_on_mixed_types(
+    detected, jobs, driver, serve, puppet, tmp_path
+):
+    """Card 0 drives a display and is not Slurm's. The types are not in the order of the files."""
+    models = ["NVIDIA T400", "Tesla V100", "NVIDIA A100", "NVIDIA A100"]
+    driver.devices = [Device(n, f"GPU-standin-{n}", model=model) for n, model in enumerate(models)]
+    driver.save()
+    gres = "Name=gpu Type=v100 File=/dev/nvidia1\nName=gpu Type=a100 File=/dev/nvidia[2-3]\n"
+    config, fakes = {"enabled": True}, Path("/run/slurm/fake_gpus.conf")
+
+    def typed(text):
+        return text.replace("Gres=gpu:2", "Gres=gpu:a100:2,gpu:v100:1")
+
+    if detected:
+        # This slurmd has no NVML. It detects the cards in its file of fakes instead, and refuses
+        # the AutoDetect line, so the exporter reads a copy of the configuration that has it.
+        types = (model.lower().replace(" ", "_") for model in models)
+        fakes.write_text("".join(f"{t}|2|0-1|(null)|/dev/nvidia{n}\n" for n, t in enumerate(types)))
+        (tmp_path / "slurm.conf").write_text(typed(Path(os.environ["SLURM_CONF"]).read_text()))
+        (tmp_path / "gres.conf").write_text("AutoDetect=nvidia")
+        gres, config["slurm_conf"] = "", str(tmp_path / "slurm.conf")
+    (settings := tmp_path / "check.yaml").write_text(json.dumps({"allocations": config}))
+    may_open = "for n in 1 2 3; do [ -r /dev/nvidia$n ] && echo $n $SLURM_JOB_GPUS; done"
+    os.kill(leftover := puppet().pid, signal.SIGSTOP)
+    with nvidia_files(), restarted(slurm=typed, gres=lambda _: gres):
+        fakes.unlink(missing_ok=True)
+        for gpu_type in ("a100", "v100"):
+            job_id = jobs.submit(f"{may_open} >{gpu_type}; {HOLD}", f"--gres=gpu:{gpu_type}:1")
+            witness = jobs.folder / gpu_type
+            gpu, number = map(int, eventually(witness.read_text, timeout=60).split())
+            assert gpu != number
+            assert gpu_type in models[gpu].lower()
+            scrape = serve(config=settings.read_text()).until(given, timeout=60)
+            assert given(scrape) == {(gpu, job_id): 1}
+            driver.charge(leftover, 1000, device=number)
+            flags = (f"--config.file={settings}", f"--slurm-gpus={number}", "--timeout=30")
+            checked = run("check", *flags, env=driver.environment)
+            assert checked.stdout == f"no leftovers on GPU {gpu}\n"
+            driver.free(leftover)
+            cancel_all()
+
+
+@once
+@pytest.mark.parametrize("flag", ["NoHold", "DeferBatch"])
+def test_slurm_agrees_on_which_prolog_flags_imply_alloc(flag):
+    with reconfigured("slurm.conf", with_flags(flag)):
+        implied = re.search("PrologFlags.*Alloc", slurm("scontrol", "show", "config"))
+        setup = read_setup(Path(os.environ["SLURM_CONF"]), {"node1"})
+    assert setup.prolog_at_allocation == bool(implied)
+
+
+@once
+def test_slurm_tells_a_prolog_each_variable_that_the_record_keeps(jobs):
+    Path("/run/slurm/prolog").write_text(f"#!/bin/sh\n/usr/bin/env >{jobs.folder}/told\n")
+    jobs.submit(HOLD, "--gres=gpu:1", "--account=physics", "--array=3", "--job-name=named")
+    jobs.holder()
+    told = set(re.findall(r"^(\w+)=", (jobs.folder / "told").read_text(), re.MULTILINE))
+    kept = re.findall(r'"(SLURM_\w+)=', (ROOT / "deploy/slurm/gpumem-record").read_text())
+    assert {"SLURM_JOB_GPUS"} < set(kept) <= told
 
 
 @once

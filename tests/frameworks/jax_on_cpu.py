@@ -7,7 +7,7 @@ import gpumem_probe
 import jax
 import jax.numpy as jnp
 
-gpumem_probe.Jax._clients = lambda _: list(jax._src.xla_bridge._backends.values())
+gpumem_probe.jax.Jax._clients = lambda _: list(jax._src.xla_bridge._backends.values())
 
 double = jax.jit(lambda array: array * 2)
 weights, kept = jnp.ones(2**19), []

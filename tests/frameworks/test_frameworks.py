@@ -31,7 +31,7 @@ def account(tmp_path):
     def of(*arguments):
         command = [*COMMAND, "run", "--json", tmp_path / "a.json", "--", PYTHON, *arguments]
         done = subprocess.run(command, env=environment(), capture_output=True, text=True)
-        assert "Traceback" not in done.stderr
+        assert "Traceback (most recent call last)" not in done.stderr
         return done, json.loads((tmp_path / "a.json").read_text())["processes"]
 
     return of

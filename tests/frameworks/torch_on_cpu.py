@@ -8,7 +8,7 @@ import gpumem_probe
 import torch
 from torch._C._profiler import gather_traceback, symbolize_tracebacks
 
-[probe] = [hook for hook in sys.meta_path if isinstance(hook, gpumem_probe.Probe)]
+[probe] = [hook for hook in sys.meta_path if isinstance(hook, gpumem_probe.sampler.Probe)]
 [adapter] = probe._frameworks
 blocks = []
 
@@ -38,9 +38,9 @@ def stats(device):
     return {name: {"all": sizes} for name in names}
 
 
-# The probe waits for CUDA to start, through PyTorch's own queue, and has no thread until then.
-assert not probe.thread
-[started] = [call for call, _ in torch.cuda._queued_calls if call.__module__ == "gpumem_probe"]
+# The probe waits for CUDA to start, through PyTorch's own queue, and samples no pool until then.
+assert not probe._expects_pools
+[started] = [call for call, _ in torch.cuda._queued_calls if "gpumem_probe" in call.__module__]
 torch.cuda.memory_snapshot, torch.cuda.memory_stats_as_nested_dict = snapshot, stats
 adapter.devices = lambda: [0]
 switched = []

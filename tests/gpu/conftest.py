@@ -3,7 +3,6 @@
 import pytest
 
 from tests.support.exporter import serving
-from tests.support.fixtures import puppet  # noqa: F401
 
 
 @pytest.fixture
@@ -14,7 +13,7 @@ def exporter(tmp_path):
 
 
 @pytest.fixture
-def cuda(puppet):  # noqa: F811
+def cuda(puppet):
     """Starts a process that has run this code, with torch imported."""
 
     def start(code):

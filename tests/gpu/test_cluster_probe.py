@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from gpumem_exporter.probe.reader import open_record
+from gpumem_exporter.sources.probe.reader import open_record
 from tests.gpu.zoo.cases import FOLDER
 from tests.support.exporter import environment
 from tests.support.probed import with_probe

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from jupyter_client.manager import start_new_kernel
 
-from gpumem_exporter.host.threads import cpu_use
-from gpumem_exporter.tracking.threads import LOOK_SECONDS
+from gpumem_exporter.node.cpu_activity import LOOK_SECONDS
+from gpumem_exporter.sources.host.threads import cpu_use
 from tests.support.exporter import environment, serving
 from tests.support.tools import HTTP, ROOT, running
 
@@ -54,7 +54,7 @@ while True:
 EXPORTER = """
 import sys
 from gpumem_exporter.cli import main
-from gpumem_exporter.tracking import threads
+from gpumem_exporter.node import cpu_activity as threads
 threads.LOOK_SECONDS = 22
 sys.exit(main())
 """

@@ -1,21 +1,20 @@
 """`run` on every program of the zoo. Needs 80 GB on an empty card, nvcc, and the zoo's imports.
 
 Accounts, logs and recordings go to $ZOO_OUTPUT, if that is set. The recordings are the ones that
-tests/run/test_replay.py plays back.
+tests/commands/run/test_replay.py plays back.
 """
 
 import json
 import os
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from tests.gpu.recorded import start_recorded
 from tests.gpu.zoo.cases import CASES, FOLDER, LEFT_FREE, check
-from tests.support.exporter import environment
-from tests.support.tools import ROOT, running
+from tests.support.tools import running
 
 SIDE_BY_SIDE = 32
 
@@ -27,22 +26,8 @@ def run_case(case, tools, output):
         "torchrun": ["python", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"],
     }
     command = [*starts.get(words[0], ["python", words[0]]), *words[1:]]
-    file = output / case.name
-    variables = {
-        "PATH": os.pathsep.join([str(tools), os.path.dirname(sys.executable), os.environ["PATH"]]),
-        "PYTHONPATH": os.pathsep.join([str(ROOT), environment()["PYTHONPATH"]]),
-        "ZOO_LIBRARY": str(tools / "libnative.so"),
-        "OMP_NUM_THREADS": "1",
-    }
-    recorder = [sys.executable, "-m", "tests.support.recording", f"{file}.json.xz"]
-    with open(f"{file}.log", "w") as log:
-        subprocess.run(
-            ["timeout", "-k5", "100", *recorder, "run", f"--json={file}.json", "--", *command],
-            cwd=FOLDER,
-            env=environment(variables),
-            stdout=log,
-            stderr=log,
-        )
+    library = {"ZOO_LIBRARY": str(tools / "libnative.so")}
+    start_recorded(command, FOLDER, output / case.name, tools, library).wait()
 
 
 @pytest.fixture(scope="module")

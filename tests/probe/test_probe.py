@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from gpumem_exporter.probe.reader import open_record
+from gpumem_exporter.sources.probe.reader import open_record
 from tests.support.exporter import environment
 from tests.support.probed import PROBE_FOLDER, with_probe
 from tests.support.tools import eventually
@@ -41,6 +41,7 @@ def test_an_existing_sitecustomize_still_runs(tmp_path):
         ({}, "gpumem_exporter.probe.on", 1),
         (with_probe(), "gpumem_exporter.probe.on", 1),
         (with_probe(" Off"), "os", 0),
+        (with_probe("0"), "gpumem_exporter.probe.on", 0),
     ],
 )
 def test_it_is_on_once_or_not_at_all(env, imported, records):
@@ -157,3 +158,44 @@ def test_it_imports_only_the_standard_library():
     code = "import sys, gpumem_probe; print(*{name.split('.')[0] for name in sys.modules})"
     imported = set(python(code, {"PYTHONPATH": os.fspath(PROBE_FOLDER)}, ["-S"]).split())
     assert imported - sys.stdlib_module_names == {"__main__", "gpumem_probe"}
+
+
+def test_a_failure_has_its_stack_its_contents_and_a_count_of_errors(puppet):
+    child = puppet(env=with_probe("run"))
+    code = """
+from counted_pool import CountedPool
+pool = CountedPool(9)
+pool.allocate(5)
+def serve():
+    try: pool.allocate(20)
+    except RuntimeError: pass
+for _ in range(3): serve()
+"""
+    child.do(f"exec({code!r}, globals())")
+    with closing(open_record(child.pid)) as reader:
+        failure = reader.read().failure
+    assert failure.errors == 3
+    assert [frame.function for frame in failure.site.stack[:3]] == ["allocate", "serve", "<module>"]
+    assert failure.contents.breakdown["unknown"] == 5 * 2**20
+
+
+@pytest.mark.long
+def test_a_worker_forked_after_the_gpu_was_used_names_what_keeps_its_host_memory():
+    code = """
+        import os, time
+        from counted_pool import CountedPool, probe
+        CountedPool().allocate(1)
+        while not probe.pools: time.sleep(0.01)
+        cache = {}
+        def growing():
+            retainers = probe._walking.findings.get("retainers", ())
+            return [each["path"] for each in retainers if each["trend"] == "accumulating"]
+        if not os.fork():
+            while not growing() and len(cache) < 300:
+                cache[len(cache)] = bytearray(2**20)
+                time.sleep(0.1)
+            print(*growing(), len(probe.pools), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert python(code, with_probe("run")) == "cache[*] 0\n"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpumem_exporter.host.cgroup import parse_cgroup
+from gpumem_exporter.sources.host.cgroup import parse_cgroup
 
 LINES = Path(os.environ["SHARED_DIR"], "data/cgroups.jsonl").read_text().splitlines()
 OUR_NAMES = {"batch_system": "scheduler", "batch_job_id": "job_id"}

@@ -39,3 +39,9 @@ def test_our_own_suites_are_no_worse_than_in_the_first_release():
         assert found.lead_minutes >= lead, found
         assert found.paged <= 1, found
         assert found.alerted <= alerted, found
+
+
+def test_leaks_in_ordinary_shapes_are_caught():
+    found = score("ordinary", seed=1)
+    assert found.caught >= 57, found
+    assert found.alerted <= 1, found

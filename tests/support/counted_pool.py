@@ -1,15 +1,14 @@
 """For programs under the probe: a pool that only counts, to test the rest without a GPU."""
 
 import sys
-from collections import Counter
 
-import gpumem_probe
+from gpumem_probe import framework, sampler, sites
 
 MIB = 2**20
-[probe] = [hook for hook in sys.meta_path if isinstance(hook, gpumem_probe.Probe)]
+[probe] = [hook for hook in sys.meta_path if isinstance(hook, sampler.Probe)]
 
 
-class CountedPool(gpumem_probe.Framework):
+class CountedPool(framework.Framework):
     name = "torch"
 
     def __init__(self, limit_mib=None):
@@ -21,10 +20,11 @@ class CountedPool(gpumem_probe.Framework):
 
     def allocate(self, mib):
         if self.limit_bytes and self.counters(0).live + mib * MIB > self.limit_bytes:
+            probe.error_raised()
             probe.allocation_failed(self, 0, mib * MIB, None)
             raise RuntimeError(f"CUDA out of memory. Tried to allocate {mib} MiB")
-        site = gpumem_probe.users_site(gpumem_probe._stack(sys._getframe(1)))
-        self.blocks.append((site if self.recording else None, mib * MIB))
+        stack = tuple(sites.stack_of(sys._getframe(1)))
+        self.blocks.append((stack if self.recording else None, mib * MIB))
         self.allocations += 1
 
     def is_known(self):
@@ -35,7 +35,7 @@ class CountedPool(gpumem_probe.Framework):
 
     def counters(self, device):
         live = sum(size for _, size in self.blocks)
-        return gpumem_probe.Counters(live, live, allocations=self.allocations)
+        return framework.Counters(live, live, allocations=self.allocations)
 
     def limit(self, device):
         return self.limit_bytes
@@ -44,8 +44,8 @@ class CountedPool(gpumem_probe.Framework):
         self.recording = wanted
 
     def sites(self):
-        held = Counter()
-        for site, size in list(self.blocks):
-            if site:
-                held[site] += size
+        held = sites.Counter()  # importing collections here would hide a program's own
+        for stack, size in list(self.blocks):
+            if stack:
+                held[stack] += size
         return {0: held}

@@ -1,12 +1,12 @@
 """The real tracker on real processes, with a clock that a test moves a minute at a time."""
 
+from gpumem_exporter.analysis.verdicts import judge
 from gpumem_exporter.config import Config
-from gpumem_exporter.driver.readings import Context, DeviceReading, Reading
-from gpumem_exporter.hardware import Card, Memory
-from gpumem_exporter.host.cgroup import parse_cgroup
-from gpumem_exporter.host.procfs import Procfs
-from gpumem_exporter.tracking.tracker import Tracker
-from gpumem_exporter.views.verdicts import judge
+from gpumem_exporter.model.hardware import Card, Memory
+from gpumem_exporter.model.readings import Context, DeviceReading, Reading
+from gpumem_exporter.node.tracker import Tracker
+from gpumem_exporter.sources.host.cgroup import parse_cgroup
+from gpumem_exporter.sources.host.procfs import Procfs
 
 GIB = 2**30
 

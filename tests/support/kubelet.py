@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import grpc
 
-from gpumem_exporter.owners.pod_resources import TYPES
+from gpumem_exporter.sources.kubernetes.pod_resources import TYPES
 
 GPU = "nvidia.com/gpu"
 

@@ -57,6 +57,19 @@ class _Handler(BaseHTTPRequestHandler):
             page = {"items": api.pods[at:end], "metadata": metadata}
             self.wfile.write(json.dumps(page, separators=(",", ":")).encode())
 
+    def do_POST(self):
+        api, manifest = (
+            self.server,
+            json.loads(self.rfile.read(int(self.headers["Content-Length"]))),
+        )
+        api.requests.append((time.monotonic(), {}))
+        name = manifest["metadata"]["name"]
+        status = api.status if api.status != 200 else 409 if name in api.created else 201
+        if status == 201:
+            api.created[name] = manifest
+        self.send_response(status)
+        self.end_headers()
+
     def handle(self):
         with suppress(ConnectionError):  # the exporter was stopped in the middle of a list
             super().handle()
@@ -74,6 +87,7 @@ def pod_api(pods, page_size=None, tls=None):
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.pods, server.page_size, server.status, server.token = pods, page_size, 200, "first"
         server.events, server.requests, server.raw_list = queue.Queue(), [], None
+        server.created = {}  # by name
         server.claims = {}  # the devices of each DRA claim that may be read
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server

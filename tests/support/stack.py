@@ -5,8 +5,8 @@
         alert["labels"]["pid"], alert["annotations"]["summary"], alert["receiver"]
 
 At speed 60 a minute of the rules takes a second. A leak pages after about 40 such minutes at the
-earliest, and only once it has grown by more than is still free. Rates in notifications are per
-hour of the rules; time left is in wall-clock time.
+earliest, and only once it has grown by more than is still free. Rates and times left in
+notifications are in wall-clock time.
 """
 
 import json
@@ -14,14 +14,14 @@ import re
 import subprocess
 import time
 import urllib.parse
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import yaml
 
-from gpumem_exporter.stack.programs import runnable_alertmanager
-from gpumem_exporter.stack.server import Server
+from gpumem_exporter.commands.stack.programs import runnable_alertmanager
 from tests.support.tools import HTTP, ROOT, eventually, free_port, running, seconds_in, tool
+from tests.support.webhook import webhook
 
 ALERTS = ROOT / "alerts"
 _DURATION = r"(?:\d+[dhms])+"
@@ -88,8 +88,8 @@ def _webhook(collected):
         else:
             collected.notifications.append(body)
 
-    with closing(Server(0, receive)) as server:
-        yield f"http://127.0.0.1:{server.server_port}"
+    with webhook(receive) as url:
+        yield url
 
 
 @contextmanager
@@ -121,11 +121,11 @@ def _alertmanager_program(folder):
 
 
 @contextmanager
-def alertmanager(folder, speed):
+def alertmanager(folder, speed, config=None):
     """Alertmanager alone, for tests that post alerts to it themselves."""
     collected = Stack(speed)
     with _webhook(collected) as url:
-        config = yaml.safe_load((ALERTS / "alertmanager/alertmanager.yaml").read_text())
+        config = config or yaml.safe_load((ALERTS / "alertmanager/alertmanager.yaml").read_text())
         examples = yaml.safe_load((ALERTS / "alertmanager/receivers.example.yaml").read_text())
         slack = {**examples["receivers"][0]["slack_configs"][0], "api_url": f"{url}/slack"}
         del slack["api_url_file"]

@@ -6,16 +6,27 @@ import random
 import socket
 import urllib.parse
 import urllib.request
+from collections import namedtuple
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import psutil
+import yaml
 
-from gpumem_exporter.stack.configs import Ports, url
+from gpumem_exporter.commands.stack.endpoints import Endpoint
+from gpumem_exporter.plumbing.stack_login import login_for
 from tests.support.exporter import COMMAND, environment
 from tests.support.tools import HTTP, eventually, running, tool
 
 PATIENCE = 180  # seconds, for a loaded machine
+
+
+Ports = namedtuple("Ports", "exporter runbooks prometheus alertmanager")
+
+
+def url(port, path=""):
+    return Endpoint(port).url(path)
 
 
 def free_ports():
@@ -40,9 +51,11 @@ def own_environment(home):
     )
 
 
-def get(address, posted=None):
+def get(address, posted=None, password=""):
     body = posted and json.dumps(posted).encode()
     request = urllib.request.Request(address, body, {"Content-Type": "application/json"})
+    if password:
+        request.add_header("Authorization", Endpoint(0, password).authorization())
     with HTTP.open(request, timeout=30) as response:
         return response.read().decode()
 
@@ -74,13 +87,36 @@ class RunningStack:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def child(self, name):
-        [found] = [p for p in psutil.Process(self.process.pid).children() if name in p.name()]
+    def child(self, flag):
+        """The server that has this flag."""
+        children = psutil.Process(self.process.pid).children()
+        [found] = [child for child in children if flag in " ".join(child.cmdline())]
         return found
 
+    def alertmanager(self):
+        """With the password that Prometheus was given."""
+        folder = Path(self.child("--storage.tsdb.path").cwd())
+        config = yaml.safe_load((folder / "generated/prometheus.yaml").read_text())
+        [login] = [each["basic_auth"] for each in config["alerting"]["alertmanagers"]]
+        return Endpoint(self.ports.alertmanager, login["password"])
+
+    def post_page(self, summary, name="GPUMemoryLeak"):
+        """Old enough that Alertmanager does not wait for others of its group."""
+        alert = {
+            "labels": {"alertname": name, "origin": "gpumem", "severity": "critical"},
+            "annotations": {"summary": summary},
+            "startsAt": (datetime.now(UTC) - timedelta(minutes=10)).isoformat(),
+        }
+        get(url(self.ports.alertmanager, "api/v2/alerts"), [alert], self.alertmanager().password)
+
+    def ask_prometheus(self, path):
+        address = url(self.ports.prometheus, f"api/v1/{path}")
+        _, password = login_for(address)
+        return get(address, password=password)
+
     def query(self, expression):
-        path = f"api/v1/query?{urllib.parse.urlencode({'query': expression})}"
-        return json.loads(get(url(self.ports.prometheus, path)))["data"]["result"]
+        path = f"query?{urllib.parse.urlencode({'query': expression})}"
+        return json.loads(self.ask_prometheus(path))["data"]["result"]
 
 
 @contextmanager

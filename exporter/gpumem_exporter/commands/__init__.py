@@ -1,1 +1,1 @@
-"""The subcommands, which wire sources, tracking and views together."""
+"""One module or package for each command. They wire the other packages together."""

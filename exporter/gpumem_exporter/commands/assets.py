@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from gpumem_exporter.errors import UsageError
-from gpumem_exporter.packaged import ASSETS
+from gpumem_exporter.model.errors import UsageError
+from gpumem_exporter.plumbing.packaged import ASSETS
 
 _PATTERNS = ("alerts/*.rules.yaml", "alerts/alertmanager/*", "dashboards/*.json")
 

@@ -1,21 +1,29 @@
 """`gpumem-exporter check`: one line and an exit status, within a deadline whatever hangs."""
 
 import queue
-import threading
 import time
 from argparse import Namespace
 
-from gpumem_exporter.commands.node import Node, without_grace
-from gpumem_exporter.config import load_config
-from gpumem_exporter.errors import UsageError
-from gpumem_exporter.host.stopping import is_exiting, is_traced
-from gpumem_exporter.model import Process, Snapshot
-from gpumem_exporter.owners.controller import Controller
-from gpumem_exporter.schedulers import Answer
-from gpumem_exporter.text import printable
-from gpumem_exporter.tracking.merge import same_node, with_history
-from gpumem_exporter.views.leftovers import Finding, Outcome, Witnesses, cannot_tell, find_leftovers
-from gpumem_exporter.views.scope import Scope
+from gpumem_exporter.analysis.leftovers import (
+    CheckResult,
+    CheckScope,
+    Outcome,
+    Witnesses,
+    cannot_tell,
+    find_leftovers,
+)
+from gpumem_exporter.analysis.merge import same_node, with_history
+from gpumem_exporter.config import Config, load_config
+from gpumem_exporter.model.errors import UsageError
+from gpumem_exporter.model.jobs import ControllerAnswer
+from gpumem_exporter.model.snapshot import Process, Snapshot
+from gpumem_exporter.model.text import printable
+from gpumem_exporter.node.wiring import Node, without_grace
+from gpumem_exporter.plumbing.threads import try_start_thread
+from gpumem_exporter.sources.host.stopping import is_exiting, is_traced
+from gpumem_exporter.sources.slurm.conf import SlurmConf
+from gpumem_exporter.sources.slurm.controller import Controller
+from gpumem_exporter.sources.slurm.numbering import gpu_name
 
 _POLL_SECONDS = 0.5
 _SECOND_LOOK_SECONDS = 0.05
@@ -33,20 +41,19 @@ def run(options: Namespace) -> int:
     return finding.outcome
 
 
-def _check(options: Namespace) -> Finding:
+def _check(options: Namespace) -> CheckResult:
     config = without_grace(load_config(options.config_file))
     node = Node(options, config, answer_seconds=2 * options.timeout)
-    scope = Scope(options.gpus, options.ended_job, options.jobs_only, options.slurm_gpus)
     try:
-        return _watch(_Looks(node, scope, options.timeout), options.wait)
+        return _watch(_Checker(node, config, options), options.wait)
     finally:
         node.close(patience=0.05)
 
 
-def _watch(looks: "_Looks", wait: float) -> Finding:
-    """Leftovers count only if look after look shows them, through the second half of the wait."""
+def _watch(checker: "_Checker", wait: float) -> CheckResult:
+    """Check repeatedly. A leftover counts only if it lasts through the second half of the wait."""
     wait_until = time.monotonic() + wait
-    findings = looks.take()
+    findings = checker.check_once()
     now = time.monotonic()
     give_up_at = max(wait_until, now + max(wait / 2, _SETTLE_SECONDS))
     first_seen: dict[object, float] = {}
@@ -67,20 +74,24 @@ def _watch(looks: "_Looks", wait: float) -> Finding:
         if now > give_up_at:
             return cannot_tell(f"seen too briefly to count: {leftovers[0].reason}")
         time.sleep(min(_POLL_SECONDS, max(_SECOND_LOOK_SECONDS, wait_until - now)))
-        findings, now = looks.take(), time.monotonic()
+        findings, now = checker.check_once(), time.monotonic()
 
 
-def _subject(finding: Finding) -> object:
+def _subject(finding: CheckResult) -> object:
     return finding.card, finding.process and finding.process.owner.pid
 
 
-class _Looks:
-    def __init__(self, node: Node, scope: Scope, timeout: float) -> None:
-        self._node, self._scope, self._timeout = node, scope, timeout
-        self._controller = Controller(timeout / 3)
+class _Checker:
+    """Samples the node and looks for leftovers, on a thread that is abandoned if it hangs."""
 
-    def take(self) -> list[Finding]:
-        answer: queue.SimpleQueue[list[Finding]] = queue.SimpleQueue()
+    def __init__(self, node: Node, config: Config, options: Namespace) -> None:
+        self._node, self._options, self._timeout = node, options, options.timeout
+        self._controller = Controller(options.timeout / 3)
+        steps = node.tracker.slurm_steps
+        self._slurm_conf = SlurmConf(config.allocations, steps, options.timeout / 6)
+
+    def check_once(self) -> list[CheckResult]:
+        answer: queue.SimpleQueue[list[CheckResult]] = queue.SimpleQueue()
 
         def look() -> None:
             try:
@@ -88,7 +99,8 @@ class _Looks:
             except Exception as error:
                 answer.put([cannot_tell(repr(error))])
 
-        threading.Thread(target=look, daemon=True).start()
+        if not try_start_thread("check", look):
+            return [cannot_tell("no thread can be started: the limit on tasks is reached")]
         try:
             return answer.get(timeout=self._timeout)
         except queue.Empty:
@@ -96,27 +108,38 @@ class _Looks:
             advice = "If the node is healthy, turn on persistence mode or raise --timeout."
             return [cannot_tell(f"{why} {advice}")]
 
-    def _examine(self, snapshot: Snapshot) -> list[Finding]:
+    def _examine(self, snapshot: Snapshot) -> list[CheckResult]:
         served = self._ask_exporter(snapshot)
         if served:
-            snapshot = with_history(snapshot, served)
+            merged = with_history(snapshot, served)
+            # The exporter may have seen a process leave its job. What we verified ourselves stands.
+            all_run = all(process.job_running for process in snapshot.processes.values())
+            snapshot = merged._replace(processes=snapshot.processes) if all_run else merged
         has_slurm = any(each.name == "slurm" and not each.problem for each in snapshot.sources)
-        in_question = filter(None, (each.process for each in find_leftovers(snapshot, self._scope)))
+        scope = self._scope(snapshot)
+        in_question = filter(None, (each.process for each in find_leftovers(snapshot, scope)))
         witnesses = {
             process.owner.pid: Witnesses(
-                self._controller.ask(process) if has_slurm else Answer(),
+                self._controller.ask(process) if has_slurm else ControllerAnswer(),
                 exiting=_is_exiting(process, served),
                 traced=is_traced(process.owner.pid),
             )
             for process in in_question
         }
-        return find_leftovers(snapshot, self._scope, witnesses)
+        return find_leftovers(snapshot, scope, witnesses)
+
+    def _scope(self, snapshot: Snapshot) -> CheckScope:
+        options = self._options
+        order = options.gpus
+        if not order and any(name.isdecimal() for name in options.slurm_gpus):
+            self._slurm_conf.refresh()
+            order = self._slurm_conf.gpu_order(snapshot.devices)
+        names = [gpu_name(order, name) if name.isdecimal() else name for name in options.slurm_gpus]
+        return CheckScope(options.gpus, options.ended_job, options.jobs_only, names)
 
     def _ask_exporter(self, snapshot: Snapshot) -> Snapshot | None:
-        """Only one who saw it there can trace a process that wiped its environment to its job."""
-        if all(process.job_running for process in snapshot.processes.values()):
-            return None
-        from gpumem_exporter.commands.remote import ask_exporter
+        """Fetch the running exporter's snapshot, for what only it remembers."""
+        from gpumem_exporter.web.remote import ask_exporter
 
         served, _ = ask_exporter(None, self._timeout / 6)
         return served if served and same_node(snapshot, served) else None

@@ -5,14 +5,16 @@ from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
 
-from gpumem_exporter.cli import DEFAULT_PORT
-from gpumem_exporter.commands.node import Node
-from gpumem_exporter.commands.serving import NEWCOMER_SIGNAL, hold_signals, listen, serve
-from gpumem_exporter.commands.state_file import StateFile, default_path
 from gpumem_exporter.config import load_config
-from gpumem_exporter.tracking.monitor import Monitor
+from gpumem_exporter.node.monitor import Monitor
+from gpumem_exporter.node.state_file import StateFile, default_path
+from gpumem_exporter.node.wiring import Node
+from gpumem_exporter.plumbing.flags import DEFAULT_PORT
+from gpumem_exporter.render.pod_events import find_events
+from gpumem_exporter.web.serving import NEWCOMER_SIGNAL, hold_signals, listen, serve
 
 _FIRST_PODS_SECONDS = 5
+_EVENT_ROUNDS_IN_A_STEP = 12
 
 
 def run(options: Namespace) -> int:
@@ -32,6 +34,8 @@ def run(options: Namespace) -> int:
             path = Path(options.state_file or default_path(port))
             state = StateFile(path, node.tracker, monitor, config.growth.step_seconds)
             state.start()
+        if config.kubernetes.events:
+            _write_events(node, monitor, config.growth.step_seconds / _EVENT_ROUNDS_IN_A_STEP)
         serve(
             server,
             monitor,
@@ -45,3 +49,10 @@ def run(options: Namespace) -> int:
             state.stop()
         monitor.lock.acquire()  # for good: no scrape may start a new worker now
     return 0
+
+
+def _write_events(node: Node, monitor: Monitor, period: float) -> None:
+    from gpumem_exporter.sources.kubernetes.events import EventWriter
+
+    writer = EventWriter(node.pods, lambda: find_events(last) if (last := monitor.latest()) else ())
+    writer.start(period)

@@ -1,1 +1,1 @@
-"""The probe that runs inside a program, and the reader of its record."""
+"""The probe, which runs inside the user's program and imports only the standard library."""

@@ -1,4 +1,4 @@
-"""What each path answers."""
+"""The exporter's HTTP routes."""
 
 import gzip
 from collections.abc import Callable
@@ -8,25 +8,26 @@ from http import HTTPStatus
 from prometheus_client import ProcessCollector
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
-from gpumem_exporter.driver.client import ANSWER_SECONDS
-from gpumem_exporter.model import Snapshot
-from gpumem_exporter.tracking.monitor import Monitor
-from gpumem_exporter.views import metrics
-from gpumem_exporter.web.bodies import Bodies
-from gpumem_exporter.web.encoding import ReusingEncoder
-from gpumem_exporter.web.server import Headers, Response, Route, refusal
+from gpumem_exporter.model.snapshot import Snapshot
+from gpumem_exporter.node.monitor import Monitor
+from gpumem_exporter.render import metrics
+from gpumem_exporter.sources.nvml.client import ANSWER_SECONDS
+
+from .rendering import ReusingEncoder, SharedRenderer
+from .server import Request, Response, Route, refusal
 
 _GZIP_LEVEL = 1  # labels repeat so much that higher levels only cost time
 _SHARE_FOR_READING = 0.75  # of a scrape's timeout; the rest is for encoding and the network
 _LONGEST_WAIT_SECONDS = 10
-# A copy from a proxy's or a browser's cache would pass for the present.
+# no-store: a cached copy would be taken for current figures.
 _HEADERS = (("Vary", "Accept, Accept-Encoding"), ("Cache-Control", "no-store"))
-_PACKED = ("Content-Encoding", "gzip")
+_GZIPPED = ("Content-Encoding", "gzip")
 
 
-def _seconds_for_reading(asked: Headers) -> float:
+def _seconds_for_reading(request: Request) -> float:
+    """Return how long a scrape may wait for the driver, given the timeout that Prometheus sent."""
     try:
-        timeout = float(asked.get("x-prometheus-scrape-timeout-seconds", ""))
+        timeout = float(request.headers.get("x-prometheus-scrape-timeout-seconds", ""))
     except ValueError:
         return ANSWER_SECONDS
     seconds = min(timeout * _SHARE_FOR_READING, _LONGEST_WAIT_SECONDS)
@@ -34,48 +35,53 @@ def _seconds_for_reading(asked: Headers) -> float:
 
 
 def routes(monitor: Monitor, host_name: str) -> dict[str, Route]:
-    own_process, encoder, bodies = ProcessCollector(registry=None), ReusingEncoder(), Bodies()
+    own_process = ProcessCollector(registry=None)
+    encoder, renderer = ReusingEncoder(), SharedRenderer()
 
     def answer(
-        asked: Headers,
+        request: Request,
         content_type: str,
         render: Callable[[Snapshot], str],
         within: float = ANSWER_SECONDS,
     ) -> Response:
-        packed = gzip_accepted(asked.get("accept-encoding", ""))
+        gzipped = gzip_accepted(request.headers.get("accept-encoding", ""))
 
         def encode(snapshot: Snapshot) -> bytes:
             text = render(snapshot).encode()
-            return gzip.compress(text, _GZIP_LEVEL) if packed else text
+            return gzip.compress(text, _GZIP_LEVEL) if gzipped else text
 
-        body = bodies.get(monitor.snapshot(within), (content_type, packed), encode)
-        return Response(body, content_type, headers=_HEADERS + (_PACKED,) * packed)
+        body = renderer.get(monitor.snapshot(within), (content_type, gzipped), encode)
+        return Response(body, content_type, headers=(*_HEADERS, _GZIPPED) if gzipped else _HEADERS)
 
-    def ready(_: Headers) -> Response:
+    def ready(_: Request) -> Response:
         # Ready even with the driver down: that is when `gpumem_up 0` must be scraped.
         return (
             Response("Ready.\n") if monitor.is_ready() else refusal(HTTPStatus.SERVICE_UNAVAILABLE)
         )
 
-    def scrape(asked: Headers) -> Response:
-        encode, content_type = choose_encoder(asked.get("accept", ""))
+    def scrape(request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
         encode = partial(encoder.encode, encode, content_type)
 
         def render(snapshot: Snapshot) -> str:
             return metrics.render(snapshot, encode, also=own_process.collect())
 
-        return answer(asked, content_type, render, _seconds_for_reading(asked))
+        return answer(request, content_type, render, _seconds_for_reading(request))
 
     # Most nodes never serve these two, so their modules load at the first request.
-    def node_page(asked: Headers) -> Response:
-        from gpumem_exporter.views import page
+    def node_page(request: Request) -> Response:
+        from gpumem_exporter.render import node_page as page
 
-        return answer(asked, page.CONTENT_TYPE, lambda it: page.render(it, host_name, monitor.past))
+        return answer(
+            request,
+            page.CONTENT_TYPE,
+            lambda snapshot: page.render(snapshot, host_name, monitor.past),
+        )
 
-    def node_report(asked: Headers) -> Response:
-        from gpumem_exporter.views import report
+    def node_report(request: Request) -> Response:
+        from gpumem_exporter.render import node_json as report
 
-        return answer(asked, report.CONTENT_TYPE, report.render)
+        return answer(request, report.CONTENT_TYPE, report.render)
 
     return {
         "/": Route(node_page),

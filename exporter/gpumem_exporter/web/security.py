@@ -1,4 +1,4 @@
-"""TLS and passwords, following their files as they are renewed."""
+"""TLS and passwords from --web.config.file. The files are reloaded when they change."""
 
 import base64
 import hmac
@@ -12,8 +12,10 @@ from pathlib import Path
 
 import bcrypt
 
-from gpumem_exporter.errors import UsageError
-from gpumem_exporter.web.settings import WebSettings, load_settings
+from gpumem_exporter.model.errors import UsageError
+
+from .server import Access
+from .settings import WebSettings, load_settings
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ _RETRY_SECONDS = 1
 
 
 def _versions(files: tuple[Path, ...]) -> list[tuple[int, ...] | None]:
+    """Return for each file a value that changes whenever the file does."""
     versions: list[tuple[int, ...] | None] = []
     for file in files:
         try:
@@ -33,7 +36,7 @@ def _versions(files: tuple[Path, ...]) -> list[tuple[int, ...] | None]:
     return versions
 
 
-class Security:
+class Security(Access):
     def __init__(self, file: Path) -> None:
         self._file = file
         self._settings = load_settings(file)
@@ -66,14 +69,14 @@ class Security:
             return HTTPStatus.UNAUTHORIZED
         if scheme.lower() != b"basic":
             return HTTPStatus.UNAUTHORIZED
-        # An unknown user costs as much as a known one, so timing gives no names away.
+        # Hash for an unknown user too, so that the timing does not reveal which names exist.
         expected = hashes.get(user) or next(iter(hashes.values()))
         digest = hmac.digest(self._secret, expected + password, "sha256")
         if hmac.compare_digest(self._accepted.get(user, b""), digest):
             return HTTPStatus.OK
         if not self._queue.acquire(blocking=False):
             return HTTPStatus.TOO_MANY_REQUESTS
-        with self._hashing:  # guessing may take one core, and no more
+        with self._hashing:  # wrong passwords can keep at most one core busy
             matches = bcrypt.checkpw(password[:_BCRYPT_MAX_BYTES], expected)
         self._queue.release()
         if not (matches and user in hashes):
@@ -84,7 +87,7 @@ class Security:
     def _current(self) -> WebSettings:
         with self._reloading:
             versions = _versions(self._settings.files)
-            # What failed may have named other files, such as certificates that are yet to come.
+            # Retry a failed reload: the new config may name a certificate that is written later.
             retry = self._problem and time.monotonic() - self._tried_at > _RETRY_SECONDS
             if retry or versions != self._versions:
                 self._versions, self._tried_at = versions, time.monotonic()
@@ -96,12 +99,12 @@ class Security:
             if not self._file.is_file():  # opening a pipe would block
                 raise UsageError(f"{self._file}: not a plain file")
             new = load_settings(self._file)
-            # A file caught half written must not open the door.
+            # A half-written file must not turn off TLS or passwords.
             if (new.tls is not None) != self.uses_tls or (
                 self._settings.password_hashes and not new.password_hashes
             ):
                 raise UsageError(f"{self._file}: switching TLS or passwords takes a restart")
-        except Exception as error:  # whatever it is, the server must go on
+        except Exception as error:  # no mistake in the files may stop the server
             if str(error) != self._problem:
                 log.warning("keeping the previous web settings: %s", error)
             self._problem = str(error) or repr(error)

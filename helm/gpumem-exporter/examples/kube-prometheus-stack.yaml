@@ -5,13 +5,23 @@ podMonitor:
 prometheusRule:
   enabled: true
   labels: {release: kube-prometheus-stack}
+  # Replace both: notifications link to them. The second is any address that serves this repository's
+  # docs folder, such as your Git host's.
+  grafanaBaseUrl: https://grafana.example.org
+  runbookBaseUrl: https://git.example.org/gpumem-exporter/blob/main/docs
 dashboards:
   enabled: true
 
-# This needs a Secret `gpumem-receivers` with the two keys below, and a matcher strategy that lets
-# other namespaces' alerts through: see docs/kubernetes.md.
+# By default the Operator gives these routes only the alerts of their own namespace, which is none of
+# ours. Put this in kube-prometheus-stack's own values first:
+#   alertmanager:
+#     alertmanagerSpec:
+#       alertmanagerConfigMatcherStrategy: {type: OnNamespaceExceptForAlertmanagerNamespace}
+# Then create the Secret `gpumem-receivers`, with the two keys below, in the routes' namespace.
 alertmanagerConfig:
   enabled: true
+  # Set this to Alertmanager's namespace, unless this chart is installed there.
+  # namespace: monitoring
   receivers:
     - name: gpumem-page
       pagerdutyConfigs:

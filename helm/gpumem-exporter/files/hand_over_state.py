@@ -1,6 +1,6 @@
 """Gives the node's state folder to the exporter's user. It runs as root, with CHOWN alone.
 
-The kubelet makes the folder for root, and the user changes with `confirmHolders` and `mig`.
+The kubelet creates the folder owned by root, and the exporter's user depends on the chart's values.
 """
 
 import os
@@ -11,7 +11,7 @@ try:
     os.chown(folder, 0, -1)  # without more capabilities, even root enters only its own folders
     os.chmod(folder, 0o700)
     for entry in os.scandir(folder):
-        # A link of either kind could be to a file that is not the exporter's.
+        # Skip symbolic and hard links, which could lead to someone else's file.
         if entry.is_file(follow_symlinks=False) and entry.stat().st_nlink == 1:
             os.lchown(entry, uid, -1)
     os.chown(folder, uid, -1)

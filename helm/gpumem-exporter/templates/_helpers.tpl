@@ -3,7 +3,7 @@
 {{- .Values.fullnameOverride | default $name | trunc 63 | trimSuffix "-" -}}
 {{- end }}
 
-{{/* Releases of one name in two namespaces must not share cluster-wide objects. */}}
+{{/* The name of cluster-wide objects. It has the namespace, because two releases can share a name. */}}
 {{- define "gpumem.clusterWideName" -}}
 {{ printf "%s-%s" (include "gpumem.fullname" .) .Release.Namespace | quote }}
 {{- end }}
@@ -35,12 +35,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" | trunc 63 | trimSuffix "-" }}
 {{- end }}
 
-{{/* Takes the root and the user's labels. */}}
+{{/* The chart's labels merged with the user's. Takes the root and the user's labels. */}}
 {{- define "gpumem.labelsWith" -}}
 {{ merge (include "gpumem.labels" (first .) | fromYaml) (last . | default dict) | toYaml }}
 {{- end }}
 
-{{/* Takes the root and the user's labels. */}}
+{{/* An object's name, namespace and labels. Takes the root and the user's labels. */}}
 {{- define "gpumem.metadata" -}}
 name: {{ include "gpumem.fullname" (first .) | quote }}
 namespace: {{ (first .).Release.Namespace | quote }}
@@ -49,13 +49,18 @@ labels:
 {{- end }}
 
 {{- define "gpumem.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $image := .Values.image }}
+{{- $tag := $image.tag | default (ternary .Chart.AppVersion "" (empty $image.digest)) -}}
+image: "{{ $image.repository }}{{ with $tag }}:{{ . }}{{ end }}{{ with $image.digest }}@{{ . }}{{ end }}"
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* What the exporter's pods and the test pod share. */}}
+{{/* The part of a pod spec that the exporter and `helm test` share. */}}
 {{- define "gpumem.podSpec" -}}
-serviceAccountName: {{ include "gpumem.fullname" . | quote }}
+serviceAccountName: {{ include "gpumem.serviceAccountName" . | quote }}
+{{- if include "gpumem.tokenVolume" . }}
+automountServiceAccountToken: false
+{{- end }}
 enableServiceLinks: false
 hostNetwork: {{ .Values.hostNetwork }}
 {{- with .Values.imagePullSecrets }}
@@ -68,7 +73,7 @@ tolerations:
 {{- end }}
 {{- end }}
 
-{{/* Takes the root, a pattern under files/, and returns it if it matches anything. */}}
+{{/* A glob pattern under files/, checked to match something. Takes the root and the pattern. */}}
 {{- define "gpumem.files" -}}
 {{- $pattern := printf "files/%s" (last .) }}
 {{- if not ((first .).Files.Glob $pattern) }}
@@ -77,23 +82,37 @@ tolerations:
 {{- $pattern }}
 {{- end }}
 
-{{/* This DaemonSet's own folder on the node; empty if it has none. After `helm upgrade
---reuse-values` from a chart without hostState, the key is missing. */}}
+{{/* This DaemonSet's state folder on the node; empty if it has none. `auto` gives none to a release
+that mounts nothing else of the node, or that forbids root, which the init container needs. The key is
+missing after `helm upgrade --reuse-values` from chart 0.1.0. */}}
 {{- define "gpumem.hostState" -}}
 {{- $parent := .Values.hostState }}
 {{- if or (kindIs "invalid" $parent) (eq (toString $parent) "auto") }}
-  {{- $parent = ternary "" "/run/gpumem-exporter" (empty (or .Values.hostPasswd .Values.hostCgroups)) }}
+  {{- $mountsNothing := not (or .Values.hostPasswd .Values.hostCgroups) }}
+  {{- $forbidsRoot := or (.Values.podSecurityContext).runAsNonRoot (.Values.securityContext).runAsNonRoot false }}
+  {{- $parent = ternary "" "/run/gpumem-exporter" (or $mountsNothing $forbidsRoot) }}
 {{- end }}
 {{- if $parent }}
   {{- printf "%s/%s/%s" $parent .Release.Namespace (include "gpumem.fullname" .) | clean }}
 {{- end }}
 {{- end }}
 
-{{/* An exporter that watches host RAM has work to do without a driver, so it stays. */}}
+{{/* Seconds after which an exporter without NVIDIA's library exits; 0 for never. `auto` is 0 for an
+exporter that watches host RAM, which needs no driver. */}}
 {{- define "gpumem.restartSeconds" -}}
 {{- $seconds := .Values.restartWithoutLibrarySeconds }}
 {{- if or (kindIs "invalid" $seconds) (eq (toString $seconds) "auto") }}
   {{- $seconds = ternary 120 0 (empty (((.Values.config).processes).watch)) }}
 {{- end }}
 {{- int $seconds }}
+{{- end }}
+
+{{/* The exporter's config file. */}}
+{{- define "gpumem.config" -}}
+{{- $config := .Values.config }}
+{{- if .Values.events }}
+  {{- $config = $config | default dict | deepCopy }}
+  {{- $_ := set $config "kubernetes" (set ($config.kubernetes | default dict) "events" true) }}
+{{- end }}
+{{- toYaml $config }}
 {{- end }}

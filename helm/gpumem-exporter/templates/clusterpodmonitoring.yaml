@@ -35,7 +35,7 @@ spec:
       {{- end }}
       {{- with $web.basicAuth.secretName }}
       {{- if ne (len $web.basicAuth.users) 1 }}
-        {{- fail "with googleManagedPrometheus, web.basicAuth.users needs exactly one name: it can't read the name from a Secret" }}
+        {{- fail "with googleManagedPrometheus, web.basicAuth.users needs exactly one name: Google's collector can't read the name from a Secret" }}
       {{- end }}
       basicAuth:
         username: {{ keys $web.basicAuth.users | first | quote }}

@@ -4,7 +4,7 @@ metadata:
   {{- include "gpumem.metadata" (list . dict) | nindent 2 }}
 data:
   config.yaml: |
-    {{- toYaml .Values.config | nindent 4 }}
+    {{- include "gpumem.config" . | nindent 4 }}
 {{- with include "gpumem.webConfig" . }}
 ---
 apiVersion: v1

@@ -7,6 +7,10 @@
   {{- fail "set `allocations: true` in place of config.allocations.enabled: it also lets the pod reach the kubelet" }}
 {{- else if and .Values.allocations (eq (toString ((.Values.config).kubernetes).enabled) "false") }}
   {{- fail "allocations need the pods' names, so config.kubernetes.enabled can't be false" }}
+{{- else if and ((.Values.config).kubernetes).events (not .Values.events) }}
+  {{- fail "set `events: true` in place of config.kubernetes.events: it also lets the account create Events" }}
+{{- else if and .Values.events (eq (toString ((.Values.config).kubernetes).enabled) "false") }}
+  {{- fail "events need the pods' names, so config.kubernetes.enabled can't be false" }}
 {{- else if hasSuffix ".sock" (.Values.hostPodResources | default "") }}
   {{- fail "hostPodResources is the socket's folder: a kubelet that restarts makes a new socket" }}
 {{- end }}
@@ -28,11 +32,15 @@ spec:
       labels:
         {{- include "gpumem.labelsWith" (list . .Values.podLabels) | nindent 8 }}
       annotations:
-        {{- $checksum := dict "checksum/config" (print (toYaml .Values.config) $web | sha256sum) }}
+        {{- $checksum := dict "checksum/config" (print (include "gpumem.config" .) $web | sha256sum) }}
         {{- $forKubectl := dict "kubectl.kubernetes.io/default-container" "exporter" }}
         {{- merge $checksum (.Values.podAnnotations | default dict) $forKubectl | toYaml | nindent 8 }}
     spec:
       {{- include "gpumem.podSpec" . | nindent 6 }}
+      {{- with include "gpumem.podContext" . }}
+      securityContext:
+        {{- . | nindent 8 }}
+      {{- end }}
       # The driver lists only the processes that its caller can see.
       hostPID: true
       {{- with .Values.runtimeClassName }}
@@ -40,7 +48,7 @@ spec:
       {{- end }}
       {{- if .Values.dra }}
       resourceClaims:
-        - {name: gpus, resourceClaimTemplateName: {{ quote $name }}}
+        - {name: gpus, resourceClaimTemplateName: "{{ $name }}-devices"}
       {{- end }}
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ quote . }}
@@ -74,7 +82,7 @@ spec:
             - -c
             - |
               {{- .Files.Get "files/hand_over_state.py" | trim | nindent 14 }}
-            - {{ (include "gpumem.securityContext" . | fromYaml).runAsUser | int | quote }}
+            - {{ include "gpumem.exporterContext" . | fromYaml | dig "runAsUser" 65534 | int | quote }}
           env:
             - {name: STATE_DIRECTORY, value: {{ $stateMount }}}
           {{- with .Values.resources }}
@@ -82,7 +90,7 @@ spec:
             {{- toYaml . | nindent 12 }}
           {{- end }}
           securityContext:
-            {{- include "gpumem.chownOnly" . | nindent 12 }}
+            {{- include "gpumem.initContext" . | nindent 12 }}
           volumeMounts:
             - {name: gpumem-state, mountPath: {{ $stateMount }}}
       {{- end }}
@@ -114,7 +122,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
             - {name: GPUMEM_EXPORTER_POD, value: "{{ .Release.Namespace }}/$(POD_NAME)"}
-            # Not --state.file, which an older image would refuse.
+            # The folder of the state file.
             - {name: STATE_DIRECTORY, value: {{ $stateMount }}}
             # For `gpumem-exporter who` in this pod.
             - {name: GPUMEM_EXPORTER_URL, value: "127.0.0.1:{{ .Values.port }}"}
@@ -129,7 +137,7 @@ spec:
             {{- end }}
           ports:
             - {name: metrics, containerPort: {{ .Values.port }}}
-          # Both pass with the driver down: `gpumem_up 0` must be seen.
+          # Both probes pass while the driver is down, so that Prometheus still scrapes `gpumem_up 0`.
           readinessProbe:
             {{- include "gpumem.probe" (list . "/-/ready") | nindent 12 }}
             periodSeconds: 10
@@ -146,7 +154,7 @@ spec:
             {{- toYaml . | nindent 12 }}
           {{- end }}
           securityContext:
-            {{- include "gpumem.securityContext" . | nindent 12 }}
+            {{- include "gpumem.exporterContext" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: config, mountPath: /etc/gpumem-exporter, readOnly: true}
@@ -159,6 +167,9 @@ spec:
             {{- end }}
             {{- if .Values.allocations }}
             - {name: gpumem-pod-resources, mountPath: {{ $podResources }}, readOnly: true}
+            {{- end }}
+            {{- if include "gpumem.tokenVolume" . }}
+            {{- include "gpumem.tokenMount" . | nindent 12 }}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
@@ -191,6 +202,9 @@ spec:
         {{- if .Values.allocations }}
         - name: gpumem-pod-resources
           hostPath: {path: {{ .Values.hostPodResources | default $podResources | quote }}, type: Directory}
+        {{- end }}
+        {{- with include "gpumem.tokenVolume" . }}
+        {{- . | nindent 8 }}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

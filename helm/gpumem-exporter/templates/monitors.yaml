@@ -1,4 +1,4 @@
-{{/* Takes the root and a monitor's values. deploy/prometheus/kubernetes.yaml gives the same labels. */}}
+{{/* A monitor's endpoint. Takes the root and the monitor's values. deploy/prometheus/kubernetes.yaml gives the same labels. */}}
 {{- define "gpumem.endpoint" -}}
 {{- $web := (first .).Values.web }}
 {{- $monitor := last . -}}
@@ -22,10 +22,10 @@ basicAuth:
   password: {name: {{ quote . }}, key: password}
 {{- end }}
 relabelings:
-  # The operator names the exporter's own pod. These labels are for the workload.
+  # The Operator sets these to the exporter's own pod, which would hide the workload's.
   - {action: labeldrop, regex: namespace|pod|container|service|endpoint}
   - {action: replace, targetLabel: job, replacement: gpumem-exporter}
-  # The pod's address changes at a rollout. The node's name keeps each series, and its shard.
+  # The pod's address changes at a rollout. With the node's name, each series and its shard stay the same.
   {{- range list "instance" "node" "__tmp_hash" }}
   - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: {{ . }}}
   {{- end }}

@@ -1,9 +1,4 @@
-{{- if .Values.networkPolicy.enabled }}
-{{- if .Values.hostNetwork }}
-  {{- fail "a NetworkPolicy does not protect a hostNetwork pod: turn one of the two off" }}
-{{- else if not .Values.networkPolicy.from }}
-  {{- fail "networkPolicy.from is empty, which would shut Prometheus out: name its pods there" }}
-{{- end }}
+{{- if include "gpumem.hasNetworkPolicy" . }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -17,7 +12,24 @@ spec:
     - ports:
         - {port: {{ .Values.port }}, protocol: TCP}
       from:
-        {{- toYaml .Values.networkPolicy.from | nindent 8 }}
+        {{- with .Values.networkPolicy.from }}
+        {{- toYaml . | nindent 8 }}
+        {{- else }}
+        {{- /* A tenant can put any label on its own pod, so each peer names its namespaces, by the
+        label that the API server sets. */}}
+        {{- $namespaces := include "gpumem.admittedNamespaces" . | fromYaml }}
+        {{- with $namespaces.anyPod }}
+        - namespaceSelector:
+            matchExpressions:
+              - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
+        {{- end }}
+        - namespaceSelector:
+            matchExpressions:
+              - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson $namespaces.prometheusPods }}}
+          podSelector:
+            matchExpressions:
+              - {key: app.kubernetes.io/name, operator: In, values: [prometheus, prometheus-agent]}
+        {{- end }}
         - podSelector:
             matchLabels:
               {{- include "gpumem.testLabels" . | nindent 14 }}

@@ -1,4 +1,4 @@
-{{/* Takes a section's path, its values, and the names that the rule files have. */}}
+{{/* Refuses a key that the rule files don't have. Takes `path`, the `given` values and the `known` names. */}}
 {{- define "gpumem.rejectUnknown" -}}
 {{- range keys (.given | default dict) }}
   {{- if not (has . $.known) }}
@@ -7,27 +7,29 @@
 {{- end }}
 {{- end }}
 
-{{/* Takes a threshold's name and value. */}}
+{{/* A threshold as PromQL. Takes the path of its map in the values, its name and its value. */}}
 {{- define "gpumem.threshold" -}}
+{{- $path := printf "%s.%s" (index . 0) (index . 1) }}
 {{- $value := last . | toString | trim }}
 {{- $number := `[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?` }}
 {{- if not (regexMatch (printf `^%s( *[*/^] *%s)*$` $number $number) $value) }}
-  {{- fail (printf "prometheusRule.thresholds.%s is %q; give a number in the unit that its name ends with, such as 7200 or \"2 * 3600\"" (first .) $value) }}
+  {{- fail (printf "%s is %q; give a number in the unit that its name ends with, such as 7200 or \"2 * 3600\"" $path $value) }}
+{{- else if and (hasSuffix "_ratio" $path) (gt (float64 $value) 1.0) }}
+  {{- fail (printf "%s is %s; give a share from 0 to 1, such as 0.05 for 5%%" $path $value) }}
 {{- end -}}
-vector({{ $value }})
+{{ $value }}
 {{- end }}
 
-{{/* Takes a metric, and labels with their patterns. */}}
+{{/* An `or` line for an exemption rule. Takes a metric, and labels with their patterns. */}}
 {{- define "gpumem.idleExemption" -}}
 {{- $matchers := list }}
 {{- range $label, $pattern := last . }}
-  {{- /* Prometheus would refuse the whole file for one bad pattern. */}}
-  {{- $_ := mustRegexMatch $pattern "" }}
   {{- $matchers = append $matchers (printf "%s=~%q" $label $pattern) }}
 {{- end -}}
 or {{ first . }}{ {{- join ", " $matchers -}} }
 {{- end }}
 
+{{- include "gpumem.checkIdleExemptions" . }}
 {{- $values := .Values.prometheusRule }}
 {{- if $values.enabled }}
 {{- $groups := list }}
@@ -57,11 +59,11 @@ or {{ first . }}{ {{- join ", " $matchers -}} }
             {{- $_ := set $rule.annotations (print $link "_url") (printf "%s/%s" (trimSuffix "/" $base) (get $rule.annotations $link)) }}
           {{- end }}
         {{- end }}
-      {{- else if eq $rule.record "fleet:gpumem_setting:value" }}
+      {{- else if and (eq $rule.record "fleet:gpumem_setting:value") $rule.labels.name }}
         {{- $name := $rule.labels.name }}
         {{- $thresholds = append $thresholds $name }}
         {{- if hasKey ($values.thresholds | default dict) $name }}
-          {{- $_ := set $rule "expr" (include "gpumem.threshold" (list $name (get $values.thresholds $name))) }}
+          {{- $_ := set $rule "expr" (include "gpumem.threshold" (list "prometheusRule.thresholds" $name (get $values.thresholds $name)) | printf "vector(%s)") }}
         {{- end }}
       {{- else if hasKey $exempting $rule.record }}
         {{- $metric := get $exempting $rule.record }}
@@ -73,6 +75,9 @@ or {{ first . }}{ {{- join ", " $matchers -}} }
         {{- $rules = append $rules $rule }}
       {{- end }}
     {{- end }}
+    {{- if eq $group.name "gpumem-settings" }}
+      {{- $rules = concat (include "gpumem.overrideRules" (dict "root" $ "names" $thresholds) | fromYamlArray) $rules }}
+    {{- end }}
     {{- if $rules }}
       {{- $groups = append $groups (set $group "rules" $rules) }}
     {{- end }}
@@ -82,7 +87,7 @@ or {{ first . }}{ {{- join ", " $matchers -}} }
 {{- include "gpumem.rejectUnknown" (dict "path" "prometheusRule.for" "given" $values.for "known" $alerts) }}
 {{- include "gpumem.rejectUnknown" (dict "path" "prometheusRule.thresholds" "given" $values.thresholds "known" $thresholds) }}
 {{- if (.Values.googleManagedPrometheus).enabled }}
-# Its Rules would see only the series of their own namespace.
+# Google's namespaced kind, Rules, would see only the series of its own namespace.
 apiVersion: monitoring.googleapis.com/v1
 kind: ClusterRules
 metadata:

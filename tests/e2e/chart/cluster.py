@@ -16,6 +16,8 @@ NAMESPACE, RELEASE = "gpumem", "gpumem-exporter"
 IMAGE = "localhost/gpumem-exporter"
 PATIENCE = 180
 OPERATOR_KINDS = {
+    "Alertmanager": "v1",
+    "Prometheus": "v1",
     "PodMonitor": "v1",
     "ServiceMonitor": "v1",
     "PrometheusRule": "v1",
@@ -30,7 +32,7 @@ def shell(*command, stdin=None):
 
 
 def exporter_pid():
-    """By the name that an operator would use on the node."""
+    """The exporter's PID, found by the process name that an operator would use on the node."""
     return int(shell("pgrep", "--exact", "gpumem-exporter"))
 
 
@@ -43,10 +45,16 @@ def kubectl(*arguments, stdin=None):
     return shell("kubectl", f"--namespace={NAMESPACE}", *arguments, stdin=stdin)
 
 
-def prepare():
+def create(*manifests):
+    shell("kubectl", "create", "--filename=-", stdin="\n".join(map(json.dumps, manifests)))
+
+
+def prepare_node():
+    """Give the node a pod network, accounts, the image, and a GPU node's label and taint."""
     sandbox = Path(os.environ["SANDBOX"])  # set by kubernetes.sh: never touch a real cluster
     # Pods get addresses of their own, so that a rollout changes the exporter's.
-    shell("ip", "link", "add", "pods", "type", "bridge")
+    # A bridge with no address of its own borrows a port's, and cuts pods off when that port goes.
+    shell("ip", "link", "add", "pods", "address", "02:00:00:00:00:01", "type", "bridge")
     shell("ip", "address", "add", "203.0.113.1/24", "dev", "pods")
     ipam = {"type": "host-local", "subnet": "203.0.113.0/24", "routes": [{"dst": "0.0.0.0/0"}]}
     plugins = [{"type": "bridge", "bridge": "pods", "ipam": ipam}]
@@ -57,22 +65,27 @@ def prepare():
     passwd.write_text("root:x:0:0::/root:/bin/sh\nalice:x:4321:4321::/:/bin/sh\n")
     shell("mount", "--bind", passwd, "/etc/passwd")
     shell("ctr", "--namespace=k8s.io", "images", "import", ROOT / ".tools/image/image.tar")
+    kubectl("label", "node", "node1", "nvidia.com/gpu.present=true")
+    kubectl("taint", "node", "node1", "nvidia.com/gpu=present:NoSchedule")
+
+
+def prepare_api():
+    """Create the release's namespace, and the kinds of the Prometheus Operator and of Google's."""
+    assert os.environ.get("SANDBOX")  # set by kubernetes.sh: never touch a real cluster
     kubectl("create", "namespace", NAMESPACE)
     kubectl("label", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=privileged")
     kubectl("label", "namespace", NAMESPACE, "resource.kubernetes.io/admin-access=true")
-    kubectl("label", "node", "node1", "nvidia.com/gpu.present=true")
-    kubectl("taint", "node", "node1", "nvidia.com/gpu=present:NoSchedule")
-    ours = [(kind, version, "coreos", "Namespaced") for kind, version in OPERATOR_KINDS.items()]
-    googles = [
+    coreos = [(kind, version, "coreos", "Namespaced") for kind, version in OPERATOR_KINDS.items()]
+    google = [
         (kind, "v1", "googleapis", "Cluster") for kind in ("ClusterPodMonitoring", "ClusterRules")
     ]
-    for definition in (*ours, *googles):
+    for definition in (*coreos, *google):
         kubectl("apply", "--filename=-", stdin=json.dumps(_bare_definition(*definition)))
     kubectl("wait", "--for=condition=Established", "crd", "--all", f"--timeout={PATIENCE}s")
 
 
 def _bare_definition(kind, version_name, maker, scope):
-    """Lets the API server store one of an operator's kinds. It checks no field."""
+    """A CustomResourceDefinition for one of an operator's kinds, which checks no field."""
     plural, group = f"{kind.lower().removesuffix('s')}s", f"monitoring.{maker}.com"
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     version = {"name": version_name, "served": True, "storage": True, "schema": schema}
@@ -136,7 +149,7 @@ def start_workload():
 
 
 class Release:
-    """The chart with its own defaults. Two mounts do the NVIDIA runtime's work."""
+    """The chart with its own defaults. Two mounts stand in for the NVIDIA runtime."""
 
     def __init__(self, driver):
         library, state = Path(driver.environment["LD_LIBRARY_PATH"]), driver.state
@@ -156,7 +169,7 @@ class Release:
         }
 
     def install(self, values=None, version=4, ready=True):
-        """Returns the notes."""
+        """Install or upgrade the release, and return Helm's notes."""
         arguments = ["upgrade", "--install", RELEASE, CHART, f"--namespace={NAMESPACE}"]
         result = helm(*arguments, values=self._base | (values or {}), version=version)
         assert result.returncode == 0, result.stderr

@@ -30,6 +30,11 @@ class Manifests(list):
         return found
 
 
+def pod_spec(values=None, *flags):
+    """The spec of the exporter's pods."""
+    return render(values, *flags).one("DaemonSet")["spec"]["template"]["spec"]
+
+
 def render(values=None, *flags, chart=CHART, version=4):
     arguments = ["template", "gpumem-exporter", chart, "--namespace=gpumem", *flags]
     result = helm(*arguments, values=values or {}, version=version)

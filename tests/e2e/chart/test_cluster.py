@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import ssl
@@ -24,7 +25,8 @@ LOADED = "state_loaded_info"
 
 @pytest.fixture(scope="module")
 def workload():
-    cluster.prepare()
+    cluster.prepare_node()
+    cluster.prepare_api()
     return cluster.start_workload()
 
 
@@ -102,7 +104,7 @@ def test_a_workload_keeps_its_series_through_a_rollout(release, workload, driver
         assert not [name for name in prometheus.api("labels") if name.startswith("exported_")]
 
 
-def test_by_default_it_is_locked_down_and_still_does_its_work(release, workload):
+def test_the_default_pod_is_locked_down_and_the_commands_in_the_notes_work(release, workload):
     notes = release.install()
     status = cluster.process_status(cluster.exporter_pid())
     assert status["Uid"] == ["65534"] * 4
@@ -125,6 +127,8 @@ def test_by_default_it_is_locked_down_and_still_does_its_work(release, workload)
     pods, test, who, _ = (shell(*command) for command in commands)
     assert release.pod()["metadata"]["name"] in pods
     assert "sees 2 device(s)" in test
+    # The sandbox's network plugin enforces no NetworkPolicy.
+    assert "WARN a pod with no special labels reached 1 of 1" in test
     assert workload[0] in who
     assert " 4321 " in who
     assert "confirmHolders: true" in notes
@@ -134,6 +138,26 @@ def test_by_default_it_is_locked_down_and_still_does_its_work(release, workload)
     os.kill(cluster.exporter_pid(), signal.SIGUSR2)
     release.until(lambda scrape: scrape.value("up") == 1)
     assert release.restarts() == 0
+
+
+def test_the_pod_runs_by_digest_as_a_given_user_and_account_with_no_root(release, workload):
+    images = ["ctr", "--namespace=k8s.io", "images"]
+    tagged = f"{cluster.IMAGE}:local"
+    (digest,) = re.findall(r"sha256:\w+", shell(*images, "list", f"name=={tagged}"))
+    shell(*images, "tag", "--force", tagged, f"{cluster.IMAGE}@{digest}")
+    kubectl("create", "serviceaccount", "reviewed")
+    account = {"create": False, "name": "reviewed", "automountServiceAccountToken": False}
+    values = {
+        "image": {"repository": cluster.IMAGE, "digest": digest, "pullPolicy": "Never"},
+        "podSecurityContext": {"runAsNonRoot": True, "runAsUser": 1000, "runAsGroup": 2000},
+        "serviceAccount": account,
+    }
+    release.install(values)
+    assert "initContainers" not in release.pod()["spec"]
+    status = cluster.process_status(cluster.exporter_pid())
+    assert (status["Uid"], status["Gid"]) == (["1000"] * 4, ["2000"] * 4)
+    release.until(lambda scrape: scrape.find("process_memory_used_bytes", pod=workload[0]))
+    assert release.test()[0]
 
 
 def test_allocations_need_root_and_no_capability(release, workload):
@@ -160,7 +184,7 @@ def test_allocations_need_root_and_no_capability(release, workload):
             kubectl("delete", "pod", "notebook")
 
 
-def test_the_history_outlives_upgrades_to_root_and_back_and_a_kill(release, driver, puppet):
+def test_the_history_survives_upgrades_to_root_and_back_and_a_kill(release, driver, puppet):
     trainer = puppet()
     trainer.do("rename(b'first-name')")
     driver.charge(trainer.pid, 512)
@@ -194,7 +218,7 @@ def test_the_image_carries_the_rules_and_dashboards_and_saves_without_a_host_pat
     assert {f"/dev/shm/{file.relative_to(ROOT)}" for file in files} <= set(written.split())
 
 
-def test_a_driver_fault_fails_helm_test_and_no_probe(release, driver):
+def test_a_driver_fault_fails_helm_test_but_not_the_liveness_probe(release, driver):
     driver.fault("Init", "error", NOT_LOADED)
     release.install()
     passed, log = release.test()
@@ -208,7 +232,7 @@ def test_a_driver_fault_fails_helm_test_and_no_probe(release, driver):
     assert release.restarts() == 0
 
 
-def test_it_comes_up_by_itself_when_the_library_comes_only_to_new_containers(
+def test_the_exporter_recovers_when_the_library_comes_only_to_new_containers(
     workload, driver, library, tmp_path
 ):
     """As with NRI: a container keeps the folder that was there when it was created."""
@@ -226,14 +250,7 @@ def test_it_comes_up_by_itself_when_the_library_comes_only_to_new_containers(
         release.uninstall()
 
 
-def test_the_api_server_accepts_the_claim_for_dra(workload):
-    manifests = render(example("gpu-operator-dra"))
-    for kind in ("ResourceClaimTemplate", "DaemonSet"):
-        manifest = json.dumps(manifests.one(kind))
-        assert "created" in kubectl("create", "--dry-run=server", "--filename=-", stdin=manifest)
-
-
-def test_confirm_holders_names_a_holder_that_only_its_files_give_away(
+def test_confirm_holders_finds_an_orphans_holder_by_its_open_files(
     release, driver, puppet, tmp_path
 ):
     (tmp_path / "dev").mkdir()
@@ -310,7 +327,7 @@ def test_tls_admits_prometheus_and_nobody_else(release, secrets, guard, tmp_path
     assert "Traceback" not in kubectl("logs", f"daemonset/{RELEASE}")
 
 
-def test_where_pod_security_refuses_it_helm_test_says_so(release):
+def test_helm_test_fails_when_pod_security_refuses_the_exporter(release):
     label = ["label", "--overwrite", "namespace", NAMESPACE]
     kubectl(*label, "pod-security.kubernetes.io/enforce=restricted")
     try:
@@ -325,8 +342,7 @@ def test_where_pod_security_refuses_it_helm_test_says_so(release):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in CHART.glob("examples/*.yaml")))
 def test_the_api_server_accepts_each_example(workload, name):
-    policy = {"networkPolicy": {"enabled": True, "from": [{"namespaceSelector": {}}]}}
-    manifests = render(example(name) | policy, "--skip-tests")
+    manifests = render(example(name), "--skip-tests")
     stdin = yaml.safe_dump_all(manifests)
     output = kubectl("create", "--dry-run=server", "--validate=strict", "--filename=-", stdin=stdin)
     assert len(output.splitlines()) == len(manifests)
@@ -337,3 +353,32 @@ def test_rules_and_dashboards_fit_in_a_release(release):
     release.install(example("kube-prometheus-stack"), ready=False)
     stored = kubectl("get", "configmaps", "--selector=grafana_dashboard=1", "--output=name")
     assert len(stored.split()) == len(list(ROOT.glob("dashboards/*.json")))
+
+
+def test_the_manuals_line_inspects_a_locked_down_pod(workload):
+    code = "import time\nkept = [bytes(2**26)]\nwhile True: time.sleep(86402)"
+    container = {
+        "name": "python",
+        "image": f"{cluster.IMAGE}:local",
+        "command": ["/usr/bin/python3", "-c", code],
+        "securityContext": {
+            "runAsUser": 4321,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+    spec = {"containers": [container], "tolerations": [{"operator": "Exists"}]}
+    metadata = {"name": "server", "namespace": "research"}
+    cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+    pod = ("--namespace=research", "pod/server")
+    kubectl("wait", *pod, "--for=condition=Ready", f"--timeout={PATIENCE}s")
+    pid = shell("pgrep", "--uid=4321", "--exact", "python3").strip()
+
+    line = re.search(r"```sh\n(kubectl .*?)\n```", (ROOT / "docs/inspect.md").read_text(), re.S)[1]
+    words = {"NODE": "node1", "IMAGE": f"{cluster.IMAGE}:local", "PID": pid}
+    line = re.sub(r"\b(NODE|IMAGE|PID)\b", lambda word: words[word[0]], line)
+    account = shell("sh", "-c", f"{line} --seconds=5 --timeout=60", stdin="")
+    assert "kept, a list of 1 bytes objects (64 MiB)" in account
+    assert kubectl("get", *pod, "--output=jsonpath={..restartCount}") == "0"
+    kubectl("delete", *pod, "--now")

@@ -117,7 +117,7 @@ def test_systemd_finds_no_fault_and_little_exposure(host):
     host.run("systemd-analyze", "security", "--threshold=30", UNIT)
 
 
-def test_confined_it_still_names_another_users_job(job):
+def test_the_confined_exporter_names_another_users_job(job):
     owner = until(lambda scrape: scrape.owner(job)).owner(job)
     assert (owner["user"], owner["job_id"], owner["job_name"]) == ("alice", "42", "finetune")
     status = process_status(int(shell("pgrep", "--exact", "gpumem-exporter")))
@@ -132,7 +132,7 @@ def assert_history_restored():
     assert scrape.value("source_success", source="state") == 1
 
 
-def test_the_history_outlives_a_restart_in_a_private_folder(host, job):
+def test_the_history_survives_a_restart_in_a_private_folder(host, job):
     until(lambda scrape: scrape.owner(job))
     host.run("systemctl", "restart", UNIT)
     assert_history_restored()
@@ -150,7 +150,7 @@ def test_no_setting_turns_a_device_filter_on(host):
     assert {name: host.show(UNIT, name) for name in wanted} == wanted
 
 
-def test_without_capabilities_it_loses_only_the_environment(host, job):
+def test_without_capabilities_the_exporter_loses_only_the_environment(host, job):
     host.override("AmbientCapabilities=\nCapabilityBoundingSet=")
     owner = until(lambda scrape: scrape.owner(job)).owner(job)
     assert owner["user"] == "alice"
@@ -168,7 +168,7 @@ def test_flags_come_from_the_defaults_file(host):
     until(lambda scrape: scrape.find("process_host_memory_bytes", pid=1), port=20000)
 
 
-def test_it_lets_go_of_the_driver_stops_cleanly_and_returns_after_a_crash(host):
+def test_the_service_releases_the_driver_restarts_after_a_crash_and_stops_cleanly(host):
     def send(name):
         host.run("systemctl", "kill", "--kill-who=main", f"--signal={name}", UNIT)
 

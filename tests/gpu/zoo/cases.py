@@ -7,7 +7,7 @@ from typing import NamedTuple
 FOLDER = Path(__file__).parent
 HEALTHY = ("steady", "levelled_off")
 LEFT_FREE = {"crowded": 3072, "full": 100}  # MiB, by a neighbour
-NO_LEAK = (*HEALTHY, "too_short")
+NO_LEAK = (*HEALTHY, "growing", "too_short")
 
 
 class Case(NamedTuple):
@@ -18,6 +18,7 @@ class Case(NamedTuple):
     status: int = 0
     processes: int = 1
     card: str = "shared"  # or "alone", or one of LEFT_FREE
+    advice: str = ""  # words of its first advice
 
     @property
     def name(self):
@@ -54,7 +55,7 @@ CASES = [
     leak("with_cupy.py on_a_thread", "cupy_solver"),
     leak("with_cupy.py refits"),
     leak("with_torch.py kept_models"),
-    leak("with_torch.py concatenates"),
+    Case("with_torch.py concatenates", ("growing",), line="concatenates"),  # one larger value
     leak("with_torch.py many_small_tensors"),
     leak("with_torch.py with_async_allocator", ""),
     leak("with_jax.py without_a_pool", "jax_loop"),
@@ -103,6 +104,15 @@ CASES = [
     Case("with_cupy.py pool_plateau"),
     Case("with_cupy.py halves_its_chunks"),
     Case("native 4 100 30"),
+    leak("retained.py stored_errors", advice="Store the error's text in errors"),
+    leak("retained.py repeated_hooks", advice="Register the hook once"),
+    Case("retained.py four_epochs", ("leak",), line="four_epochs", advice="snapshots"),
+    Case("retained.py trims_its_list"),
+    Case("retained.py clears_each_epoch"),
+    Case("retained.py joins_its_pieces", (*HEALTHY, "growing")),
+    Case("retained.py preloads_then_waits"),
+    death("retained.py forgotten_checkpoint", "does_not_fit", advice="Delete checkpoint"),
+    death("retained.py evaluates_with_autograd", "does_not_fit", advice="Evaluate under"),
 ]
 
 
@@ -116,8 +126,9 @@ def check(case, account):
         assert process["verdict"] in case.verdicts
         assert (process["out_of_memory"] or {}).get("cause") == case.cause
         assert case.card == "full" or process["peak_bytes"] > 0
+        assert case.advice in (process["advice"] or "").partition(" Or: ")[0]
         if case.line:
             assert process["sites"], "no line is named"
             assert process["sites"][0]["source"].endswith(f"# leaks: {case.line}")
-        elif process["verdict"] == "leak":
-            assert process["sites"] == []
+        elif process["verdict"] == "leak" and process["sites"]:  # only the tracer can have one
+            assert "make_plan" in [frame["function"] for frame in process["sites"][0]["stack"]]

@@ -1,4 +1,6 @@
 {{- $web := .Values.web }}
+{{- $token := include "gpumem.tokenVolume" . }}
+{{- $hasCredentials := include "gpumem.webConfig" . }}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -19,7 +21,7 @@ spec:
         - python
         - -c
         - |
-          {{- .Files.Get "files/scrape_all.py" | trim | nindent 10 }}
+          {{- .Files.Get "files/helm_test.py" | trim | nindent 10 }}
       env:
         - {name: SELECTOR, value: {{ include "gpumem.selector" . | quote }}}
         - {name: TLS_SERVER_NAME, value: {{ quote $web.tls.serverName }}}
@@ -27,11 +29,18 @@ spec:
         requests: {cpu: 10m, memory: 64Mi}
         limits: {memory: 256Mi}
       securityContext:
-        {{- include "gpumem.lockedDown" . | nindent 8 }}
-  {{- if include "gpumem.webConfig" . }}
+        {{- include "gpumem.testContext" . | nindent 8 }}
+  {{- if or $token $hasCredentials }}
       volumeMounts:
+        {{- if $token }}
+        {{- include "gpumem.tokenMount" . | nindent 8 }}
+        {{- end }}
+        {{- if $hasCredentials }}
         - {name: credentials, mountPath: /credentials, readOnly: true}
+        {{- end }}
   volumes:
+    {{- $token | nindent 4 }}
+  {{- if $hasCredentials }}
     - name: credentials
       projected:
         sources:
@@ -50,4 +59,5 @@ spec:
               name: {{ quote . }}
               items: [{key: username, path: username}, {key: password, path: password}]
           {{- end }}
+  {{- end }}
   {{- end }}

@@ -2,21 +2,20 @@
 
 import json
 import re
-import shutil
 import subprocess
 
 import yaml
 
+from gpumem_exporter.commands.backtest.thresholds import load_thresholds
+from tests.alerts.findings import GIB, Node, evaluate
+from tests.alerts.promtool import RULE_FILES
+from tests.alerts.recipes import recipe, with_a_teams_route
 from tests.e2e.chart import operator_model
 from tests.e2e.chart.helm import example, render
 from tests.support.tools import ROOT, tool
 
 ALERTS = ROOT / "alerts"
-SOURCES = {
-    file.name: yaml.safe_load(file.read_text())["groups"]
-    for file in sorted(ALERTS.glob("*.rules.yaml"))
-}
-SHIPPED = [group for groups in SOURCES.values() for group in groups]
+SHIPPED = [group for file in RULE_FILES for group in yaml.safe_load(file.read_text())["groups"]]
 
 
 def groups(**values):
@@ -34,14 +33,44 @@ def succeed(*command, cwd=None):
     return result.stdout
 
 
-def test_the_rules_are_the_shipped_ones_and_pass_their_tests(tmp_path):
-    rendered = groups()
-    assert rendered == SHIPPED
-    by_name = {group["name"]: group for group in rendered}
-    for name, source in SOURCES.items():
-        (tmp_path / name).write_text(json.dumps({"groups": [by_name[g["name"]] for g in source]}))
-    tests = shutil.copytree(ALERTS / "tests", tmp_path / "tests")
-    succeed(tool("promtool"), "test", "rules", *tests.glob("*.test.yaml"))
+def test_the_rules_are_the_shipped_ones():
+    assert groups() == SHIPPED
+
+
+def test_the_most_specific_override_decides_each_teams_alerts(tmp_path):
+    overrides = [
+        ({"namespace": "nb-.*"}, {"leak_pages": 0, "idle_bytes": "8 * 1024^3"}),
+        ({"namespace": "nb-prod"}, {"leak_pages": 1}),
+        ({"team": "vision"}, {"idle_bytes": 2**30}),
+        ({"partition": "debug", "account": 'a"b'}, {"leak_pages": 0}),
+    ]
+    values = {
+        "config": {"kubernetes": {"pod_labels": {"example.org/team": "team"}}},
+        "prometheusRule": {
+            "enabled": True,
+            "overrides": [{"match": match, "thresholds": given} for match, given in overrides],
+        },
+    }
+    rendered = render(values).one("PrometheusRule")
+    assert rendered == render(values, version=3).one("PrometheusRule")
+    owners = {
+        "notebook": {"namespace": "nb-ann"},
+        "production": {"namespace": "nb-prod"},
+        "vision": {"namespace": "nb-bo", "team": "vision"},
+        "debug": {"partition": "debug", "account": 'a"b'},
+        "other": {"partition": "debug", "account": "c"},
+    }
+    nodes = [Node(name, **it).leak(600).holder("idle", 4 * GIB) for name, it in owners.items()]
+    played = evaluate(nodes, 15, rendered["spec"]["groups"])
+    pages = played.fired("instance", severity="critical").keys()
+    assert pages == {"production", "other"}
+    assert played.fired("instance", alertname="GPUMemoryLeak").keys() == owners.keys()
+    idle = played.fired("instance", alertname="GPUIdleHolder").keys()
+    assert idle == {"vision", "debug", "other"}
+
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rendered))
+    backtests = load_thresholds(tmp_path / "rules.yaml", ())
+    assert {name for name, it in owners.items() if backtests.for_owner(it).leak_pages} == pages
 
 
 def test_each_alert_has_a_switch():
@@ -157,7 +186,16 @@ def test_the_routes_and_inhibitions_are_the_shipped_ones():
         assert set(route) <= fields | {"routes", "continue"}
 
 
-def test_receivers_need_no_template_file(tmp_path):
+def test_the_manuals_route_for_a_team_is_the_same_in_the_chart_as_in_alertmanager():
+    values = example("kube-prometheus-stack")
+    given = recipe("alertmanagerConfig")
+    values["alertmanagerConfig"]["routes"] = given["routes"]
+    values["alertmanagerConfig"]["receivers"] += given["receivers"]
+    route = render(values).one("AlertmanagerConfig")["spec"]["route"]
+    assert [operator_model.route(route)] == with_a_teams_route()["route"]["routes"]
+
+
+def test_receivers_need_no_template_file_and_give_absolute_links(tmp_path):
     def notification(text, file):
         annotations = {"summary": "A <leak>", "dashboard": "d/x", "runbook": "runbooks.md#x"}
         alert = {"status": "firing", "labels": {}, "annotations": annotations}
@@ -178,6 +216,15 @@ def test_receivers_need_no_template_file(tmp_path):
         expected = notification(call, ALERTS / "alertmanager/gpumem.tmpl")
         assert "leak" in expected or "Runbook" in expected
         assert notification(inlined, nothing) == expected
+
+    # As the example stands, every link is absolute.
+    values = example("kube-prometheus-stack")
+    _, details, _, slack = texts(render(values).one("AlertmanagerConfig")["spec"]["receivers"])
+    for text in (details, slack):
+        assert re.findall(r"(?:Dashboard|Runbook): (\S+)", notification(text, nothing)) == [
+            values["prometheusRule"]["grafanaBaseUrl"] + "/d/x",
+            values["prometheusRule"]["runbookBaseUrl"] + "/runbooks.md#x",
+        ]
 
     urls = {"runbookBaseUrl": "https://d.example.org", "grafanaBaseUrl": "https://g.example.org/"}
     linked = notification(texts(alertmanager_config(**urls)["receivers"])[1], nothing)

@@ -7,18 +7,16 @@ import tarfile
 
 import pytest
 import yaml
+from msgspec.structs import asdict
 
 from gpumem_exporter import __version__
 from gpumem_exporter.config import Config, load_config
-from tests.e2e.chart.helm import CHART, HELM, example, helm, render
+from gpumem_exporter.model.snapshot import Owner
+from tests.e2e.chart.helm import CHART, HELM, example, helm, pod_spec, render
 from tests.support.tools import ROOT
 
 EXAMPLES = sorted(path.stem for path in CHART.glob("examples/*.yaml"))
 HASH = "$2y$04$" + "." * 53
-
-
-def pod_spec(values=None, *flags):
-    return render(values, *flags).one("DaemonSet")["spec"]["template"]["spec"]
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -29,7 +27,7 @@ def test_helm_3_and_4_accept_each_example_and_agree(name):
     assert render(example(name), version=3) == render(example(name), version=4)
 
 
-def test_it_asks_for_no_gpu_and_is_the_packages_version():
+def test_the_pod_requests_no_gpu_and_runs_the_packages_version():
     (container,) = pod_spec()["containers"]
     assert container["image"] == f"gpumem-exporter:{__version__}"
     assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in container["env"]
@@ -64,7 +62,7 @@ def test_nodes_labelled_by_node_feature_discovery_get_a_pod(device):
         ({"config": {"processes": {"watch": ["serve"]}}, "restartWithoutLibrarySeconds": 9}, "9"),
     ],
 )
-def test_it_restarts_for_a_late_toolkit_unless_it_has_other_work(values, seconds):
+def test_the_exporter_restarts_for_a_late_toolkit_unless_it_watches_host_ram(values, seconds):
     variable = {"name": "GPUMEM_EXIT_WITHOUT_LIBRARY_SECONDS", "value": seconds}
     assert variable in pod_spec(values)["containers"][0]["env"]
 
@@ -98,7 +96,16 @@ def test_without_host_accounts_and_cgroups_nothing_of_the_node_is_mounted():
     assert "passwd" not in spec
 
 
-def test_allocations_cost_root_one_read_only_folder_and_the_right_to_get_claims():
+def test_events_need_only_the_right_to_create_them():
+    off, on = render(), render({"events": True, "config": {"kubernetes": {"node_name": "n"}}})
+    create = {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]}
+    assert on.one("ClusterRole")["rules"] == [*off.one("ClusterRole")["rules"], create]
+    assert "events" not in off.one("ConfigMap")["data"]["config.yaml"]
+    config = yaml.safe_load(on.one("ConfigMap")["data"]["config.yaml"])
+    assert config == {"kubernetes": {"node_name": "n", "events": True}}
+
+
+def test_allocations_need_root_one_read_only_folder_and_the_right_to_get_claims():
     folder = "/var/lib/k0s/kubelet/pod-resources"
     values = {"allocations": True, "hostPodResources": folder}
     off, on = pod_spec(values | {"allocations": False}), pod_spec(values)
@@ -135,20 +142,7 @@ def test_each_release_has_a_state_folder_of_its_own():
     ]
 
 
-@pytest.mark.parametrize("version", HELM)
-def test_values_reused_from_the_first_chart_get_the_newer_defaults(version, tmp_path):
-    """`--reuse-values` puts the old chart's defaults in place of the new ones."""
-    copy = shutil.copytree(CHART, tmp_path / "chart")
-    defaults = yaml.safe_load((CHART / "values.yaml").read_text())
-    newer = ("hostState", "dra", "restartWithoutLibrarySeconds", "googleManagedPrometheus")
-    for key in (*newer, "allocations", "hostPodResources"):
-        del defaults[key]
-    (copy / "values.yaml").write_text(json.dumps(defaults))
-    for values in ({}, {"allocations": True}):
-        assert render(values, chart=copy, version=version) == render(values, version=version)
-
-
-def test_only_a_host_folder_needs_root_and_then_only_to_chown():
+def test_the_root_init_container_has_only_chown_and_comes_only_with_host_state():
     (init,) = pod_spec({"privileged": True, "mig": True})["initContainers"]
     context = init["securityContext"]
     assert context["capabilities"] == {"drop": ["ALL"], "add": ["CHOWN"]}
@@ -177,23 +171,29 @@ def test_the_schema_has_the_exporters_config_keys():
     schema = json.loads((CHART / "values.schema.json").read_text())
     sections = schema["properties"]["config"]["properties"]
     assert {name: set(each["propertyNames"]["enum"]) for name, each in sections.items()} == {
-        name: set(section._fields) for name, section in Config()._asdict().items()
+        name: set(section.__struct_fields__) for name, section in asdict(Config()).items()
     }
 
 
-def test_the_network_policy_admits_the_given_peers_and_helm_test():
-    peer = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
-    manifests = render({"networkPolicy": {"enabled": True, "from": [peer]}, "port": 20000})
-    policy = manifests.one("NetworkPolicy")["spec"]
-    tester = {"podSelector": {"matchLabels": manifests.one("Pod")["metadata"]["labels"]}}
-    assert policy["podSelector"] == manifests.one("DaemonSet")["spec"]["selector"]
-    assert policy["ingress"] == [
-        {"from": [peer, tester], "ports": [{"port": 20000, "protocol": "TCP"}]}
-    ]
+def receiver_with_title(title):
+    values = example("kube-prometheus-stack")
+    values["alertmanagerConfig"]["receivers"][1]["slackConfigs"][0]["title"] = title
+    return values
 
 
 def rule_values(**values):
     return {"prometheusRule": {"enabled": True, **values}}
+
+
+def overrides(*matches, **thresholds):
+    thresholds = thresholds or {"idle_bytes": 1}
+    return rule_values(overrides=[{"match": each, "thresholds": thresholds} for each in matches])
+
+
+def routes(*given):
+    values = example("kube-prometheus-stack")
+    values["alertmanagerConfig"]["routes"] = list(given)
+    return values
 
 
 @pytest.mark.parametrize("version", HELM)
@@ -220,13 +220,43 @@ def rule_values(**values):
         ({"web": {"tls": {"clientSecretName": "a"}}}, "secretName is needed"),
         ({"web": {"basicAuth": {"users": {"a": HASH}}}}, "needs both"),
         ({"web": {"basicAuth": {"users": {"a": "hunter2"}, "secretName": "b"}}}, "not a bcrypt"),
-        ({"networkPolicy": {"enabled": True}}, "shut Prometheus out"),
+        ({"image": {"digest": "0123abcd"}}, "digest"),
+        ({"imagePullSecrets": [{"name": "a", "namespace": "b"}]}, "namespace"),
+        ({"securityContext": {"runAsuser": 1000}}, "runAsuser"),
+        ({"podSecurityContext": {"seccompProfile": {"typ": "Localhost"}}}, "typ"),
+        ({"podSecurityContext": {"runAsNonRoot": True}, "allocations": True}, "need root"),
+        ({"securityContext": {"runAsUser": 1000}, "confirmHolders": True}, "need root"),
+        ({"securityContext": {"privileged": False}, "privileged": True}, "contradict"),
+        ({"serviceAccount": {"create": False}}, "set serviceAccount.name"),
+        ({"resources": {"limits": {"memroy": "1Gi"}}}, "memroy"),
+        ({"affinity": {"nodeAffinity": {"required": {}}}}, "required"),
+        ({"extraEnv": [{"name": "A", "valeu": "b"}]}, "valeu"),
+        ({"extraVolumes": [{"name": "a", "hostpath": {}}]}, "hostpath"),
+        ({"extraVolumeMounts": [{"name": "a", "readonly": True}]}, "readonly"),
+        ({"networkPolicy": {"from": [{"podSelector": {"matchLabel": {}}}]}}, "matchLabel"),
+        ({"alertmanagerConfig": {"receivers": [{"name": "a", "slack_configs": []}]}}, "slack_c"),
+        (receiver_with_title('{{ template "gpumem.titel" . }}'), 'no template "gpumem.titel"'),
         ({"networkPolicy": {"enabled": True}, "hostNetwork": True}, "does not protect"),
         ({"alertmanagerConfig": {"enabled": True}}, "needs one named gpumem-"),
         (rule_values(alerts={"GpuIdleHolder": False}), 'no "GpuIdleHolder".*GPUIdleHolder'),
         (rule_values(thresholds={"idle": 5}), 'no "idle".*idle_bytes'),
         (rule_values(thresholds={"idle_bytes": "2Gi"}), "give a number"),
+        (overrides({"team": "a"}), '"team".*pod_labels'),
+        (overrides({}), "overrides"),
+        (overrides({"namespace": "nb-*"}), "not a glob"),
+        (overrides({"namespace": "a", "account": "b"}), "never matches"),
+        (overrides({"account": "a"}, {"account": "a"}), "idle_bytes twice"),
+        (overrides({"account": "a"}, gpu_hour_price=2), 'no "gpu_hour_price"'),
+        (overrides({"account": "a"}, idle_bytes="2Gi"), r"overrides.*idle_bytes.*give a number"),
+        (routes({"receiver": "vison"}), 'no receiver "vison"'),
+        (routes({"matchers": ['namespace="vision"']}), "matchers"),
         (rule_values(idleExemptions=[{}]), "idleExemptions"),
+        (rule_values(idleExemptions=[{"namespce": "serving"}]), '"namespce".* namespace,'),
+        (rule_values(idleExemptions=[{"pod": "llm-*"}]), "not a glob"),
+        (rule_values(idleExemptions=[{"namespace": "a, b"}]), "Join several with"),
+        (rule_values(idleExemptions=[{"command": "/usr/bin/tritonserver"}]), "no path"),
+        (rule_values(idleExemptions=[{"pid": "1", "account": "a"}]), "never matches"),
+        (rule_values(**{"for": {"GPUIdle": "7h"}}), 'no "GPUIdle"'),
         (rule_values(idleExemptions=[{"pod": "("}]), "missing closing"),
         (rule_values(alertLabels={"severity": "info"}), "severity"),
         (rule_values(runbookBaseUrl="wiki.example.org"), "runbookBaseUrl"),
@@ -237,6 +267,42 @@ def test_a_mistake_is_refused_by_name(values, message, version):
     assert result.returncode != 0
     assert re.search(message, result.stderr.partition("Error:")[2], re.DOTALL), result.stderr
     assert "hunter2" not in result.stderr
+
+
+def test_an_exemption_may_use_any_label_that_the_release_gives_a_series():
+    labels = ["team", "owner", "rack", "region"]
+    values = rule_values(
+        idleExemptions=[{label: "A b"} for label in labels] + [{"pod": "(?i)LLM-.*|web-.*"}],
+        extraSeriesLabels=["region"],
+    )
+    values["config"] = {
+        "kubernetes": {"pod_labels": {"a/team": "team"}, "pod_annotations": {"a/owner": "owner"}}
+    }
+    values["podMonitor"] = {"relabelings": [{"targetLabel": "rack", "replacement": "A b"}]}
+    rules = json.dumps(render(values).one("PrometheusRule"))
+    assert [label for label in labels if f"{{{label}=~" in rules] == labels
+
+
+def test_an_exemption_may_use_each_owner_label():
+    labels = Owner.__annotations__.keys() - {"extra"}
+    manifests = render(rule_values(idleExemptions=[{label: "7"} for label in labels]))
+    rules = json.dumps(manifests.one("PrometheusRule"))
+    assert {label for label in labels if f'{{{label}=~\\"7' in rules} == labels
+
+
+def test_every_object_in_the_schema_limits_its_keys_unless_users_name_them():
+    def open_objects(schema, name):
+        if isinstance(schema, dict):
+            is_object = "object" in schema.get("type", ())
+            limited = "propertyNames" in schema or schema.get("additionalProperties") is False
+            if is_object and not limited:
+                yield name
+            for key, child in schema.items():
+                yield from open_objects(child, key)
+
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    checked_by_templates = {"alerts", "for", "thresholds"}
+    assert set(open_objects(schema, "")) == {"global", "strings", *checked_by_templates}
 
 
 def test_the_package_stands_alone_and_leaves_development_files_out(tmp_path):

@@ -1,0 +1,1 @@
+"""Every judgement, as pure functions with no clock and no I/O."""

@@ -1,0 +1,1 @@
+"""Judges the processes that `run` watched."""

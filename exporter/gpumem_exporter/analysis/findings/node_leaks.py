@@ -1,0 +1,269 @@
+"""Applies the judgement of leaks and the memory of workloads to a node's snapshots."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from gpumem_exporter.analysis.out_of_memory import place
+from gpumem_exporter.analysis.retention import fix_for, name_of
+from gpumem_exporter.model.growth import STEADY, Outlook, Recurrence
+from gpumem_exporter.model.hardware import Card
+from gpumem_exporter.model.snapshot import (
+    OTHER_PID,
+    CgroupPart,
+    Device,
+    HolderKind,
+    Holding,
+    Leak,
+    Owner,
+    Process,
+    ProcessKey,
+    Relapse,
+    Snapshot,
+    Tenant,
+)
+
+from .leaks import Course, confirm, would_page
+from .workloads import MemoryKind, Workloads, owners_workload
+
+_Keys = Mapping[int, ProcessKey]
+_ABSENT_SECONDS = 600
+_SAME_SPIKE = 0.25  # a spike's size is in an alert's text, which changes only for a larger share
+
+
+class HeldLeak(msgspec.Struct):
+    leak: Leak
+    course: Course
+    age_seconds: float = 0  # of its process
+
+
+class _Holder(NamedTuple):
+    """Anything that can leak, in one snapshot."""
+
+    key: str
+    kind: HolderKind
+    card: Card | None
+    process: Process  # of any worker, and nobody's for a device
+    holding: Holding
+    free_bytes: int | None
+    grows_in: CgroupPart | None = None
+
+
+def follow_leaks(
+    snapshot: Snapshot, held: dict[str, HeldLeak], workloads: Workloads, keys: _Keys, now: float
+) -> Snapshot:
+    """Add the leaks. A leak ends with its holder, but not because the driver is away."""
+    present = set()
+    for holder in _holders(snapshot, keys, has_leaks=bool(held)):
+        process, earlier = holder.process, held.get(holder.key)
+        outlook = holder.holding.outlook or Outlook(STEADY, holder.holding.used_bytes or 0)
+        if not ((confirmed := confirm(outlook, bool(process.owner.workload))) or earlier):
+            continue
+        course = earlier.course if earlier else Course()
+        if holder.holding.used_bytes is not None:
+            course.add(outlook, confirmed, now)
+        leak = _leak(holder, outlook, earlier.leak if earlier else None)
+        if holder.kind != "device":
+            workload = owners_workload(_memory(holder.card), process.owner, process.name)
+            if not course.is_at_limit:
+                leak = leak._replace(recurrence=workloads.recurrence(workload, now))
+            elif not (earlier and earlier.leak.is_at_limit):
+                age, pid = process.age_seconds or 0, str(process.owner.pid)
+                leak = leak._replace(recurrence=workloads.add(workload, pid, now, age))
+        left = 0 if course.is_at_limit else leak.seconds_left
+        if leak.is_at_limit and not course.is_at_limit:  # there is room again
+            left = max(1, (holder.free_bytes or 0) / leak.bytes_per_second)
+        leak = leak._replace(is_at_limit=course.is_at_limit, seconds_left=left)
+        held[holder.key] = HeldLeak(leak, course, process.age_seconds or 0)
+        present.add(holder.key)
+    leaks = []
+    for key, each in list(held.items()):
+        least = each.course.least_time_left(now)
+        if not least or (key not in present and _has_ended(each, snapshot, now)):
+            del held[key]
+            # The kernel kills a process at its limit of RAM, so such a leak never stays there.
+            if each.leak.kind == "host" and each.course.is_full and "fast" in least:
+                owner, program, _, _ = each.leak.tenant
+                workload = owners_workload("host", owner, program)
+                workloads.add(workload, str(owner.pid), now, each.age_seconds)
+        elif key in present or snapshot.failure:
+            leaks.append(
+                each.leak._replace(
+                    fast_seconds_left=least.get("fast"),
+                    slow_seconds_left=least.get("slow"),
+                    suspect_seconds_left=least.get("suspect"),
+                )
+            )
+    return _without_spent_outlooks(snapshot._replace(leaks=_without_members(leaks, snapshot)))
+
+
+def _without_members(leaks: list[Leak], snapshot: Snapshot) -> tuple[Leak, ...]:
+    """While a cgroup's leak is held, its processes' leaks add nothing, unless they alone page."""
+    wholes = {leak.tenant.owner: leak for leak in leaks if leak.kind == "cgroup"}
+    covering = {
+        pid: whole
+        for cgroup in snapshot.cgroups
+        if (whole := wholes.get(cgroup.owner)) and whole.is_confirmed
+        for pid in cgroup.pids
+    }
+
+    def is_covered(leak: Leak) -> bool:
+        whole = covering.get(leak.tenant.owner.pid) if leak.kind == "host" else None
+        return whole is not None and (would_page(whole) or not would_page(leak))
+
+    return tuple(leak for leak in leaks if not is_covered(leak))
+
+
+def count_deaths(
+    snapshot: Snapshot, workloads: Workloads, counted: dict[str, Recurrence], now: float
+) -> Snapshot:
+    """Count each out-of-memory exit once, and add to it how often its workload had run out."""
+    deaths, before = [], dict(counted)
+    counted.clear()
+    for death in snapshot.deaths:
+        key, pid = f"{death.owner.pid}/{death.time}", str(death.owner.pid)
+        if key in before:
+            counted[key] = before[key]
+        elif death.age_seconds:
+            workload = owners_workload(_memory(death.card), death.owner, death.name)
+            counted[key] = workloads.add(
+                workload, pid, now, death.age_seconds, death.cause == "leak"
+            )
+        deaths.append(death._replace(recurrence=counted.get(key)))
+    return snapshot._replace(deaths=tuple(deaths))
+
+
+def mark_relapses(snapshot: Snapshot, workloads: Workloads, now: float) -> Snapshot:
+    """Add the workloads that ran out of memory lately, and mark their processes."""
+    workloads.forget_lapsed(now)
+    if not workloads.by_key:
+        return snapshot
+
+    def threat(memory: MemoryKind, process: Process) -> Recurrence | None:
+        workload = owners_workload(memory, process.owner, process.name)
+        return workloads.threat(workload, now, process.age_seconds or 0)
+
+    processes = {
+        pid: each._replace(ran_out_of_gpu=threat("gpu", each), ran_out_of_ram=threat("host", each))
+        for pid, each in snapshot.processes.items()
+    }
+    relapses = []
+    for key, workload in workloads.by_key.items():
+        memory, namespace, name, _ = key.split("/", 3)
+        if name:
+            relapse = Relapse(
+                "host" if memory == "host" else "gpu", namespace, name, workload.recurrence
+            )
+            relapses.append(relapse)
+    return snapshot._replace(processes=processes, relapses=tuple(relapses))
+
+
+def _memory(card: Card | None) -> MemoryKind:
+    return "gpu" if card else "host"
+
+
+def _has_ended(held: HeldLeak, snapshot: Snapshot, now: float) -> bool:
+    """Return whether an absent holder is known to be gone, and not just out of sight."""
+    leak = held.leak
+    unlisted = [gpu.card for gpu in snapshot.devices if gpu.holdings is None]
+    if snapshot.failure or leak.card in unlisted:
+        return False
+    has_exited = (
+        leak.kind in ("gpu", "host", "cgroup") and leak.tenant.owner.pid not in snapshot.processes
+    )
+    return has_exited or now - held.course.kept_at > _ABSENT_SECONDS
+
+
+def _holders(snapshot: Snapshot, keys: _Keys, has_leaks: bool) -> Iterator[_Holder]:
+    """List the holders. Steady ones matter only while some leak is held."""
+    ram = snapshot.host_memory
+    for pid, process in snapshot.processes.items():
+        if process.host_outlook or (has_leaks and process.host_memory_bytes is not None):
+            holding = Holding(pid, process.host_memory_bytes, outlook=process.host_outlook)
+            free = process.host_headroom_bytes or (ram.available if ram else None)
+            yield _Holder(_key("host", *keys[pid]), "host", None, process, holding, free)
+    for cgroup in snapshot.cgroups:
+        if cgroup.outlook or has_leaks:
+            process = snapshot.processes[cgroup.owner.pid]._replace(owner=cgroup.owner)
+            holding = Holding(cgroup.owner.pid, cgroup.held_bytes, outlook=cgroup.outlook)
+            free = process.host_headroom_bytes or (ram.available if ram else None)
+            key = _key("cgroup", cgroup.id)
+            yield _Holder(key, "cgroup", None, process, holding, free, cgroup.grows_in)
+    for device in snapshot.devices:
+        card, free = device.card, device.memory.free if device.memory else None
+        for holding in device.holdings or ():
+            if holding.outlook or has_leaks:
+                key = _key("gpu", card.uuid, *keys[holding.pid])
+                yield _Holder(key, "gpu", card, snapshot.processes[holding.pid], holding, free)
+        for owner, _, outlook in device.workers:
+            key = _key("workers", card.uuid, *owner.worker_group)
+            holding = Holding(owner.pid, outlook.held_bytes, outlook=outlook)
+            yield _Holder(key, "workers", card, snapshot.processes[owner.pid], holding, free)
+        if device.uncharged or device.much_unattributed:
+            holding = Holding(OTHER_PID, device.unattributed_bytes or 0, outlook=device.uncharged)
+            nobody = Process(Owner(OTHER_PID))
+            yield _Holder(_key("device", card.uuid), "device", card, nobody, holding, free)
+
+
+def _key(*parts: object) -> str:
+    return "/".join(map(str, parts))
+
+
+def _leak(holder: _Holder, outlook: Outlook, earlier: Leak | None) -> Leak:
+    """Describe a leak. While its growth pauses, the last known figures stand."""
+    tenant = Tenant.of(holder.process, outlook.held_bytes)
+    if earlier and (outlook.seconds_left is None or earlier.is_at_limit):
+        return earlier._replace(tenant=tenant)
+    sites, retainers = holder.holding.leaking_sites, holder.holding.leaking_retainers
+    spike = outlook.spike_bytes
+    if earlier and abs(spike - earlier.spike_bytes) <= _SAME_SPIKE * earlier.spike_bytes:
+        spike = earlier.spike_bytes
+    return Leak(
+        holder.kind,
+        holder.card,
+        tenant,
+        outlook.finding.bytes_per_second,
+        max(1, outlook.seconds_left or 0),  # 0 is for a leak at its limit
+        site=place(sites[0]) if sites else "",
+        is_outside_pools=holder.holding.grows_outside_pools,
+        retainer=name_of(retainers[0]) if retainers else "",
+        fix=fix_for(retainers[0]) if retainers else "",
+        spike_bytes=spike,
+        grows_in=holder.grows_in,
+    )
+
+
+def _without_spent_outlooks(snapshot: Snapshot) -> Snapshot:
+    """Drop the outlooks that are steady, or that would call a leak at its limit levelled off."""
+    at_limit = {
+        (leak.kind, leak.card, leak.tenant.owner.pid) for leak in snapshot.leaks if leak.is_at_limit
+    }
+
+    def is_spent(outlook: Outlook | None, *holder: object) -> bool:
+        trend = outlook.finding.trend if outlook else None
+        return trend == "steady" or (trend == "levelled_off" and holder in at_limit)
+
+    def on_device(device: Device) -> Device:
+        holdings = device.holdings and tuple(
+            each._replace(outlook=None)
+            if each.outlook and is_spent(each.outlook, "gpu", device.card, each.pid)
+            else each
+            for each in device.holdings
+        )
+        spent = is_spent(device.uncharged, "device", device.card, OTHER_PID)
+        return device._replace(holdings=holdings, uncharged=None if spent else device.uncharged)
+
+    processes = snapshot.processes | {
+        pid: process._replace(host_outlook=None)
+        for pid, process in snapshot.processes.items()
+        if process.host_outlook and is_spent(process.host_outlook, "host", None, pid)
+    }
+    cgroups = tuple(
+        each._replace(outlook=None)
+        if is_spent(each.outlook, "cgroup", None, each.owner.pid)
+        else each
+        for each in snapshot.cgroups
+    )
+    devices = tuple(map(on_device, snapshot.devices))
+    return snapshot._replace(devices=devices, processes=processes, cgroups=cgroups)

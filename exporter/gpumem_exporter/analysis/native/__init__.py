@@ -1,0 +1,1 @@
+"""Decides which native stacks grow, and which of their frames to name."""

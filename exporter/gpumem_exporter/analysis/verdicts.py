@@ -1,0 +1,411 @@
+"""A verdict and advice for each holder of memory, which every view and `check` share."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from gpumem_exporter.model.growth import Outlook, Recurrence, Trend
+from gpumem_exporter.model.hardware import Card
+from gpumem_exporter.model.jobs import Job
+from gpumem_exporter.model.snapshot import (
+    OTHER_PID,
+    Death,
+    Device,
+    Fault,
+    FaultKind,
+    HolderKind,
+    Holding,
+    Leak,
+    OrphanReason,
+    Owner,
+    Process,
+    Snapshot,
+    Tenant,
+)
+from gpumem_exporter.model.units import duration, size
+
+from .activity import waiting_ranks
+from .advice import (
+    FOR_A_STALLED_RANK,
+    FOR_A_WAITING_RANK,
+    FOR_A_WORKER_ELSEWHERE,
+    Advice,
+    advise,
+    advise_for_cgroup,
+    find_openers,
+)
+from .findings.leaks import is_pressing
+from .findings.stalls import Sign, Stall, find_stalls, stalled_pids
+from .findings.states import ProcessStanding, State, find_standings
+from .out_of_memory import place
+from .ram_kills import PART_NAMES
+from .recurrence import describe_again, describe_earlier, ordinal
+from .retention import name_of
+
+Verdict = Literal[
+    "orphaned",
+    "stopped",
+    "stalled",
+    "growing",
+    "ran_out_before",
+    "idle",
+    "barely_used",
+    "unused",
+    "levelled_off",
+    "active",
+    "quiet",
+    "unknown",
+]
+
+SIMULATED_NOTICE = "SIMULATED: this is the demo's node. No GPU, process or user here is real."
+OUTSIDE_POOLS = "outside every pool: a native library's"
+_LEVELLED_OFF: tuple[Verdict, str] = "levelled_off", "grew, then levelled off"
+_SHOWN_DEATHS = 5
+_STALE_SECONDS = 3
+_ORPHANS: dict[OrphanReason, str] = {
+    "owner_dead": "owner is dead",
+    "zombie": "zombie",
+    "pod_deleted": "its pod was deleted",
+    "job_ended": "its job has ended",
+    "container_gone": "its container is gone",
+    "parent_died": "its parent died",
+}
+_FAULTS: dict[FaultKind, str] = {
+    "application": "an application fault",
+    "hardware": "a hardware fault",
+    "other": "the application, the driver or the hardware may be at fault",
+}
+
+
+class Row(NamedTuple):
+    """One process in one memory, judged."""
+
+    process: Process
+    holding: Holding
+    verdict: Verdict
+    detail: str  # the verdict in words
+    advice: Advice
+    # The verdict is the first of these that holds, and more than one may.
+    state: State | None = None
+    stall: Stall | None = None
+    leak: Leak | None = None
+    is_cgroup: bool = False  # it stands for the whole job or container of `process`
+
+    @property
+    def free_command(self) -> str:
+        return self.advice.command
+
+    @property
+    def seconds_left(self) -> float | None:
+        if self.leak:
+            return self.leak.seconds_left
+        return self.holding.outlook.seconds_left if self.holding.outlook else None
+
+    @property
+    def pid(self) -> str:
+        if self.is_cgroup:
+            return "all"
+        return "other" if self.holding.pid == OTHER_PID else str(self.holding.pid)
+
+    @property
+    def belongs_to(self) -> str:
+        owner, info = self.process.owner, self.process.info
+        if owner.job_id:  # also inside a pod, since the batch job is the narrower of the two
+            return Job(job_id=owner.job_id).describe(owner.job_name)
+        if owner.pod or info.pod_uid:
+            return owner.job.describe() or f"pod {info.pod_uid}"
+        if info.container_id:
+            return f"container {info.container_id[:12]}"
+        return info.systemd_unit
+
+    @property
+    def program(self) -> str:
+        if self.is_cgroup:
+            return "whole job" if self.process.owner.job_id else "whole container"
+        return self.process.name
+
+    @property
+    def whereabouts(self) -> str:
+        container, inside = self.process.owner.container, self.process.container_pid
+        facts = (container and f"container {container}", f"PID {inside} inside" if inside else "")
+        return ", ".join(filter(None, (self.belongs_to, *facts)))
+
+
+class Gpu(NamedTuple):
+    """One GPU or MIG instance, judged."""
+
+    device: Device
+    rows: list[Row]  # largest first
+    note: str
+    faults: list[Fault]  # its Xids of the last hour, newest first
+
+
+def judge(snapshot: Snapshot) -> list[Gpu]:
+    standings, waiting = find_standings(snapshot), waiting_ranks(snapshot)
+    stalls, leaks = find_stalls(standings, snapshot), PressingLeaks(snapshot)
+    stalled = stalled_pids(standings, stalls)
+    gpus = []
+    for device, on_device in zip(snapshot.devices, standings, strict=True):
+        rows = []
+        for standing in sorted(on_device, key=lambda each: _largest_first(each.holding)):
+            process, holding, stall = standing.process, standing.holding, stalls.get(standing.seat)
+            leak = leaks.of("gpu", device.card, process.owner)
+            verdict, detail = _verdict(standing, stall, leak)
+            advice = advise(process, device.card, snapshot.location)
+            if holding.pid in stalled:
+                advice = FOR_A_STALLED_RANK
+            elif standing.works_elsewhere:
+                advice = FOR_A_WORKER_ELSEWHERE
+            elif holding.pid in waiting:
+                advice = FOR_A_WAITING_RANK
+                detail += ", while its job is busy: it may be a rank that waits"
+            if holding.outside_allocation:
+                detail += ", outside its allocation"
+            rows.append(Row(process, holding, verdict, detail, advice, standing.state, stall, leak))
+        note = " ".join(filter(None, (_note(device), *_growth_notes(device, leaks))))
+        gpus.append(Gpu(device, rows, note, _faults_of(device.card, snapshot)))
+    return gpus
+
+
+def judge_host_ram(snapshot: Snapshot) -> list[Row]:
+    """Judge the processes whose host RAM grows, and the watched processes that use no GPU."""
+    on_gpus = {holding.pid for device in snapshot.devices for holding in device.holdings or ()}
+    rows, leaks = [], PressingLeaks(snapshot)
+    for pid, process in snapshot.processes.items():
+        holding = Holding(pid, process.host_memory_bytes, outlook=process.host_outlook)
+        leak = leaks.of("host", None, process.owner)
+        is_noted = leak or process.ran_out_of_ram or _trend(holding.outlook) == "growing"
+        if is_noted or pid not in on_gpus:
+            verdict, detail = _host_ram_verdict(process, leak)
+            advice = advise(process, None, snapshot.location)
+            rows.append(Row(process, holding, verdict, detail, advice, leak=leak))
+    return sorted(rows, key=lambda row: _largest_first(row.holding))
+
+
+def judge_cgroups(snapshot: Snapshot) -> list[Row]:
+    """Judge the jobs and containers whose RAM grows by more than their GPU processes explain."""
+    rows, leaks = [], PressingLeaks(snapshot)
+    for cgroup in snapshot.cgroups:
+        leak = leaks.of("cgroup", None, cgroup.owner)
+        process = snapshot.processes.get(cgroup.owner.pid)
+        if process and (detail := describe_growth(cgroup.outlook, leak)):
+            if part := leak.grows_in if leak else cgroup.grows_in:
+                detail += f", in {PART_NAMES[part]}"
+            if process.host_limit_bytes:
+                detail += f"; limit {size(process.host_limit_bytes)}"
+            holding = Holding(cgroup.owner.pid, cgroup.held_bytes, outlook=cgroup.outlook)
+            advice = advise_for_cgroup(process, snapshot.location)
+            whole = process._replace(container_pid=None)
+            rows.append(Row(whole, holding, "growing", detail, advice, leak=leak, is_cgroup=True))
+    return sorted(rows, key=lambda row: _largest_first(row.holding))
+
+
+class PressingLeaks:
+    """A snapshot's leaks that raise an alert under the default thresholds, by their holder."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._leaks = {
+            self._key(leak.kind, leak.card, leak.tenant.owner): leak
+            for leak in snapshot.leaks
+            if is_pressing(leak)
+        }
+
+    def of(self, kind: HolderKind, card: Card | None, owner: Owner) -> Leak | None:
+        return self._leaks.get(self._key(kind, card, owner))
+
+    @staticmethod
+    def _key(kind: HolderKind, card: Card | None, owner: Owner) -> object:
+        return kind, card and card.uuid, owner.worker_group if kind == "workers" else owner.pid
+
+
+def _faults_of(card: Card, snapshot: Snapshot) -> list[Fault]:
+    """The driver reports an Xid for a whole GPU, and not for a MIG instance."""
+    if card.is_instance:
+        return []
+    return [fault for fault in reversed(snapshot.faults) if fault.xid.gpu == card.gpu]
+
+
+def _largest_first(holding: Holding) -> int:
+    return -(holding.used_bytes or 0)
+
+
+def _trend(outlook: Outlook | None) -> Trend:
+    return outlook.finding.trend if outlook else "steady"
+
+
+def describe_growth(outlook: Outlook | None, leak: Leak | None) -> str:
+    """Return the rate and the time left of a holder that grows or leaks, or else ""."""
+    is_growing = outlook is not None and _trend(outlook) == "growing"
+    if leak:
+        return _describe_leak(leak, is_growing)
+    if not (outlook and is_growing):
+        return ""
+    finding, left = outlook.finding, outlook.seconds_left
+    growing = f"growing {size(finding.bytes_per_second * 3600)}/h"
+    if finding.stairs:
+        growing += f" in {finding.stairs} steps of {size(finding.stair_bytes)}"
+    return growing if left is None else f"{growing}, {_full_in(left, outlook.spike_bytes)}"
+
+
+def _describe_leak(leak: Leak, is_growing: bool) -> str:
+    rate = f"{size(leak.bytes_per_second * 3600)}/h"
+    if leak.is_at_limit:
+        again = describe_again(leak.recurrence)
+        return f"leak: out of memory, after growing {rate}" + (again and f"; {again}")
+    lead = "leak:" if is_growing else "leak, paused: it was"
+    words = f"{lead} growing {rate}, {_full_in(leak.seconds_left, leak.spike_bytes)}"
+    if leak.recurrence:
+        words += f", for the {ordinal(leak.recurrence.times + 1)} time"
+    return words
+
+
+def _full_in(seconds: float, spike_bytes: float) -> str:
+    spike = f" if it peaks {size(spike_bytes)} higher again" if spike_bytes else ""
+    return f"full in {duration(seconds)}{spike}"
+
+
+def _ran_out_before(recurrence: Recurrence, memory: str) -> tuple[Verdict, str]:
+    return "ran_out_before", f"its workload ran out of {memory} {describe_earlier(recurrence)}"
+
+
+def _host_ram_verdict(process: Process, leak: Leak | None) -> tuple[Verdict, str]:
+    outlook, limit = process.host_outlook, process.host_limit_bytes
+    if growth := describe_growth(outlook, leak):
+        return "growing", growth + (f", limit {size(limit)}" if limit else "")
+    if process.ran_out_of_ram:
+        return _ran_out_before(process.ran_out_of_ram, "RAM")
+    return _LEVELLED_OFF if _trend(outlook) == "levelled_off" else ("unknown", "no growth seen")
+
+
+def _growth_notes(device: Device, leaks: PressingLeaks) -> list[str]:
+    notes = []
+    for owner, count, outlook in device.workers:
+        if growth := describe_growth(outlook, leaks.of("workers", device.card, owner)):
+            whose = owner.pod or owner.user
+            notes.append(f"Workers pile up: {count} processes of {whose} ({growth}).")
+    leak = leaks.of("device", device.card, Owner(OTHER_PID))
+    if growth := describe_growth(device.uncharged, leak):
+        notes.append(f"Memory of no known process grows ({growth}).")
+    return notes
+
+
+def _verdict(
+    standing: ProcessStanding, stall: Stall | None, leak: Leak | None
+) -> tuple[Verdict, str]:
+    """Return the first finding that holds, and words for all that do."""
+    process, holding, state = standing.process, standing.holding, standing.state
+    reason = process.orphan_reason
+    found: list[tuple[Verdict, str]] = []
+    if state == "orphaned" and reason:
+        found.append(("orphaned", _describe_orphan(standing, reason)))
+    if state == "stopped":
+        found.append(("stopped", "stopped"))
+    if stall and not standing.is_spare:
+        found.append(("stalled", _describe_stall(stall)))
+    if growth := describe_growth(holding.outlook, leak):
+        if holding.leaking_retainers:
+            growth += f", kept by {name_of(holding.leaking_retainers[0])}"
+        if holding.leaking_sites:
+            growth += f", at {place(holding.leaking_sites[0])}"
+        outside = f", {OUTSIDE_POOLS}" if holding.grows_outside_pools else ""
+        found.append(("growing", growth + outside))
+    if state in ("idle", "barely_used"):
+        found.append((state, standing.activity_text))
+    if process.ran_out_of_gpu and not leak and not standing.is_spare:
+        found.append(_ran_out_before(process.ran_out_of_gpu, "memory"))
+    if standing.is_spare:
+        found.append(("unused", "unused: it works on another GPU"))
+    if not found and _trend(holding.outlook) == "levelled_off":
+        found.append(_LEVELLED_OFF)
+    found = found or [(standing.activity, standing.activity_text)]
+    detail = "; ".join(words for _, words in found)
+    if reason and state not in ("orphaned", "stopped"):
+        detail += f", {_ORPHANS[reason]}"
+    return found[0][0], detail
+
+
+def _describe_orphan(standing: ProcessStanding, reason: OrphanReason) -> str:
+    if reason == "parent_died" and not standing.process.abandoned:
+        return f"{standing.activity_text}, {_ORPHANS[reason]}"
+    keepers = " ".join(map(str, standing.process.keeper_pids))
+    return f"orphan: {_ORPHANS[reason]}" + (keepers and f", kept by {keepers}")
+
+
+def _describe_stall(stall: Stall) -> str:
+    lead = "stalled" if stall.sign == Sign.POWER_FELL else "may have stalled"
+    return f"{lead}: it {'spins on little power' if stall.spins else 'waits while its job spins'}"
+
+
+def describe_fault(fault: Fault) -> str:
+    times = f" ({fault.xid.times} times)" if fault.xid.times > 1 else ""
+    return f"Xid {fault.xid.xid}{times}: {_FAULTS[fault.kind]}"
+
+
+def _note(device: Device) -> str:
+    if loss := device.loss:
+        after = f" after Xid {', '.join(map(str, loss.xids))}" if loss.xids else ""
+        return f"Lost{after}: the driver can't reach this GPU. {describe_tenants(loss.tenants)}"
+    if not device.up:
+        return "Lost: the driver can't reach this GPU. Look for Xid errors in dmesg."
+    if device.partitioned:
+        return "Split by MIG: its instances follow."
+    if device.holdings is None:
+        return "The driver did not list its processes."
+    if device.blind:
+        return "Blind: its holders can't be seen from here. Run in the host's PID namespace."
+    if device.much_unattributed:
+        suspects = " ".join(map(str, device.suspect_pids))
+        lead = f"Open in PID {suspects}." if suspects else f"Try: {find_openers(device.card)}"
+        return f"{size(device.unattributed_bytes)} is charged to no process. {lead}"
+    return "" if device.holdings else "No process holds memory."
+
+
+def recent_deaths(snapshot: Snapshot) -> list[Death]:
+    """Return the latest processes that ran out of memory, newest first."""
+    return list(reversed(snapshot.deaths[-_SHOWN_DEATHS:]))
+
+
+def describe_death(death: Death) -> str:
+    owner = death.owner
+    job = owner.job_id and f"job {owner.job_id}"
+    who = ", ".join(filter(None, (death.name, owner.user, job or owner.pod)))
+    ran_out = "ran out" if death.certain else "probably ran out"
+    where = f" on GPU {death.card.gpu}" if death.card else ""
+    what = f"PID {owner.pid} ({who}) {ran_out} of {death.memory}{where}"
+    if again := describe_again(death.recurrence):
+        what += f", {again}"
+    split = f" Filled by: {death.split}." if death.split else ""
+    return f"{what}. {death.why}{split} {death.advice}"
+
+
+def stale_notice(snapshot: Snapshot) -> str:
+    if (age := snapshot.reading_age_seconds or 0) < _STALE_SECONDS:
+        return ""
+    return f"Stale: the driver is slow, and these figures are {duration(age)} old."
+
+
+def notices(snapshot: Snapshot) -> list[str]:
+    """Return what a reader must know before trusting the snapshot."""
+    found = [SIMULATED_NOTICE if snapshot.simulated else "", stale_notice(snapshot)]
+    found += [f"Warning: {source.problem}" for source in snapshot.sources if source.problem]
+    if not snapshot.devices and not snapshot.failure:
+        found.append("The driver lists no GPU.")
+    return list(filter(None, found))
+
+
+def name_process(owner: Owner, program: str) -> str:
+    """Return "PID 7 (train.py), user ann"."""
+    name = f"PID {owner.pid} ({program})" if program else f"PID {owner.pid}"
+    return f"{name}, user {owner.user}" if owner.user else name
+
+
+def describe_tenants(tenants: Sequence[Tenant]) -> str:
+    """Return a sentence on who was on a GPU when it failed."""
+    if not tenants:
+        return "No process was seen on the GPU just before."
+    described = []
+    for owner, program, _, used_bytes in tenants:
+        pod = owner.pod and f"pod {owner.namespace}/{owner.pod}"
+        job = owner.job_id and f"job {owner.job_id}"
+        facts = (name_process(owner, program), pod, job, size(used_bytes) if used_bytes else "")
+        described.append(", ".join(filter(None, facts)))
+    return f"On the GPU just before: {'; '.join(described)}."

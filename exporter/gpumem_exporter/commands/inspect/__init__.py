@@ -1,0 +1,1 @@
+"""`gpumem-exporter inspect`: the one command that enters a running process."""

@@ -1,0 +1,118 @@
+"""`gpumem-exporter report`: a job, a workload, one moment, or who wasted most, from Prometheus."""
+
+import os
+import signal
+import sys
+import time
+from argparse import Namespace
+from contextlib import closing
+
+from gpumem_exporter.model.errors import UsageError
+from gpumem_exporter.model.text import printable
+from gpumem_exporter.model.times import find_zone, flag_time
+from gpumem_exporter.prometheus.api import connect
+from gpumem_exporter.prometheus.promql import equals
+
+from .archive import Archive, Span
+from .cluster import cluster_document, read_cluster
+from .document import Clock, Document, as_csv, as_html, as_json, as_text
+from .flags import RANKINGS, URL_VARIABLE
+from .job.document import job_document
+from .job.read import read_job
+from .job.search import job_target, pod_target, workload_target
+from .moment import moment_document, read_moment
+from .waste import read_waste, waste_document
+from .workload import read_workload, workload_document
+
+NOTHING_FOUND = 1
+_DAY = 86400
+_LOOK_BACK_SECONDS = 30 * _DAY
+_MAX_DAYS = 400
+_CLOCK_SKEW_SECONDS = 60
+
+
+def run(options: Namespace) -> int:
+    _check_flags(options)
+    if not (url := options.prometheus or os.environ.get(URL_VARIABLE, "").strip()):
+        raise UsageError(f"report needs --prometheus URL, or ${URL_VARIABLE}")
+    clock, now = Clock(find_zone(options.timezone)), round(time.time(), 3)
+    until = min(now, flag_time("--until", options.until or "now", now, clock.zone))
+    cluster = "" if options.cluster is None else equals("cluster", options.cluster)
+    with closing(connect(url, options)) as server:
+        document = _read(
+            Archive(server, [options.selector, cluster], until, now), options, clock, now
+        )
+        warnings = [f"The server warned: {warning:.300}" for warning in sorted(server.warnings)[:5]]
+    document = document._replace(notes=[*document.notes, *warnings])
+    _write(document, options)
+    return 0 if document.found else NOTHING_FOUND
+
+
+def _check_flags(options: Namespace) -> None:
+    def given(*names: str) -> list[str]:
+        return [f"--{name}" for name in names if getattr(options, name) is not None]
+
+    subjects = given("job", "pod", "workload", "at")
+    if subjects[1:]:
+        raise UsageError(f"{' and '.join(subjects)} are different reports: give one")
+    if options.node is not None and not (options.at is not None and options.node.strip()):
+        raise UsageError("--node needs a name, and --at TIME")
+    if not subjects and options.since is None:
+        raise UsageError(
+            "report needs one of: --job ID, --pod NAMESPACE/NAME, --workload NAMESPACE/NAME, "
+            "--at TIME, --since 7d"
+        )
+    foreign = given("price") + (given("since", "until") if options.at else [])
+    if options.at is None or options.node:
+        foreign += given("by", "top")
+    if subjects and foreign:
+        raise UsageError(f"{foreign[0]} does not go with {subjects[0]}")
+    if str(options.html) == "-" and (options.json or options.csv):
+        raise UsageError("--html needs a file here: --json or --csv has the standard output")
+
+
+def _read(archive: Archive, options: Namespace, clock: Clock, now: float) -> Document:
+    rankings, top = list(dict.fromkeys(options.by or RANKINGS)), int(options.top or 10)
+    if options.at is not None:
+        at = flag_time("--at", options.at, now, clock.zone)
+        if at > now + _CLOCK_SKEW_SECONDS:
+            raise UsageError(f"--at: {clock.at(at)} is in the future")
+        if options.node is None:
+            return cluster_document(read_cluster(archive, min(at, now), rankings), top, clock)
+        moment = read_moment(archive, options.node.strip(), min(at, now))
+        return moment_document(moment, clock)
+    since = archive.until - _LOOK_BACK_SECONDS
+    if options.since is not None:
+        since = flag_time("--since", options.since, now, clock.zone)
+    span = Span(since, archive.until)
+    if span.seconds < 1:
+        raise UsageError("--since must be earlier than --until, which is now unless given")
+    if span.seconds > _MAX_DAYS * _DAY:
+        raise UsageError(f"that is more than the limit of {_MAX_DAYS} days. Give a later --since")
+    if options.workload is not None:
+        return workload_document(
+            read_workload(archive, workload_target(options.workload), span), clock
+        )
+    if options.job is None and options.pod is None:
+        waste = read_waste(archive, span, options.price)
+        return waste_document(waste, rankings, top, clock)
+    target = pod_target(options.pod) if options.job is None else job_target(options.job)
+    return job_document(read_job(archive, target, span), clock)
+
+
+def _write(document: Document, options: Namespace) -> None:
+    """Print the report, then write the page, so that an unwritable file loses only the page."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
+    page_is_printed = str(options.html) == "-"
+    if options.json or options.csv or page_is_printed:
+        sys.stderr.write("".join(f"{printable(notice)}\n" for notice in document.notices))
+        render = as_json if options.json else as_csv if options.csv else as_html
+        sys.stdout.buffer.write(render(document).encode(errors="replace"))
+    else:
+        sys.stdout.write(as_text(document))
+    if options.html and not page_is_printed:
+        try:
+            options.html.write_text(as_html(document), "utf-8", "replace")
+        except OSError as error:
+            cause = f"--html: can't write {options.html}: {error.strerror}"
+            raise UsageError(printable(cause)) from error

@@ -1,1 +1,0 @@
-"""The GPU driver, read through a worker process that can be replaced."""

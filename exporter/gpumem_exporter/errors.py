@@ -1,2 +1,0 @@
-class UsageError(Exception):
-    """Bad input. The message is complete, and is shown without a traceback."""

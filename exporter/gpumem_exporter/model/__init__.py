@@ -1,0 +1,1 @@
+"""Records, units, errors and definitions that every other package shares."""

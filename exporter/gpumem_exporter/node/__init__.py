@@ -1,0 +1,1 @@
+"""Follows the sources over time, and makes snapshots of the node."""

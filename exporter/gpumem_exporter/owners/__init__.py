@@ -1,1 +1,0 @@
-"""Whose a process is: users, pods and batch jobs."""

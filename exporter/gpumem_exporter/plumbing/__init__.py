@@ -1,0 +1,1 @@
+"""Threads, settings files and flags: support that knows nothing about GPUs."""

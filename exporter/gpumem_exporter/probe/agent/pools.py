@@ -1,0 +1,125 @@
+"""One pool's figures over time, and the rule for when its stacks are worth recording."""
+
+from __future__ import annotations
+
+from collections import deque
+from contextlib import suppress
+from time import monotonic
+from typing import Any, NamedTuple
+
+from .cuda import CUDA
+from .framework import Counters, Framework
+from .sites import SiteHistory
+
+MIB = 2**20
+
+
+class Pace(NamedTuple):
+    sample_seconds: float
+    busy_sample_seconds: float  # while the program allocates often and nothing grows
+    publish_seconds: float
+    walk_seconds: float  # the shortest time between walks while nothing rises
+    rise_bytes: int  # the least rise in live bytes that is worth recording stacks for
+    eager: bool  # record stacks whenever that is cheap, and publish every sample
+
+
+RUN_PACE = Pace(0.04, 0.085, 0.25, 1, 4 * MIB, eager=True)
+CLUSTER_PACE = Pace(0.2, 0.5, 1.0, 10, 16 * MIB, eager=False)
+
+
+class Trigger:
+    """Says when stacks are worth their cost: while the floor of live bytes keeps rising.
+
+    It looks at the floors of windows of several lengths, each four times the last, so as to notice
+    a leak in every step as well as one in every epoch.
+    """
+
+    # For each window length, how many earlier floors the newest must exceed. Short ones are noisy.
+    _FLOORS_KEPT = (40, 12, 6, 6, 6, 6, 6)
+
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
+        self._floors: list[deque[int]] = [deque(maxlen=kept) for kept in self._FLOORS_KEPT]
+        self._count = 0
+        self.until = 0.0
+
+    def add(self, now: float, floor: int) -> None:
+        """Adds the lowest live bytes of one publishing interval."""
+        self._count += 1
+        for level, floors in enumerate(self._floors):
+            if self._count % 4**level:
+                return
+            floors.append(floor)
+            latest = list(floors)[-4:]
+            if len(latest) >= 3 and floor == max(floors):
+                rise = min(latest[-1] - latest[-2], latest[-2] - latest[-3])
+                if rise >= self._pace.rise_bytes:
+                    window = 4**level * self._pace.publish_seconds
+                    self.until = max(self.until, now + 2.5 * window)
+            floor = min(latest)
+
+
+class Pool:
+    """One framework's memory on one device."""
+
+    def __init__(self, framework: Framework, device: int, pace: Pace) -> None:
+        self.framework, self.device, self.uuid = framework, device, CUDA.uuid(device)
+        self.counters = Counters(0)
+        self.limit: int | None = None
+        self.peak = self.failures = self.allocations = self.new_allocations = 0
+        self.allocated_at = monotonic()
+        self.lowest: int | None = None  # since the last record
+        self.samples: deque[tuple[float, int]] = deque(maxlen=32 if pace.eager else 0)
+        self.trigger, self.sites = Trigger(pace), SiteHistory()
+        self.live_when_listed = 0
+        self._peaks: deque[tuple[float, int]] = deque(maxlen=4)  # a second or more apart
+
+    def add(self, counters: Counters) -> None:
+        now, before = monotonic(), self.counters
+        if counters.allocations is None or before.allocations is None:
+            allocations = int(counters.live > before.live)
+        else:
+            allocations = max(0, counters.allocations - before.allocations)
+        if allocations:
+            self.allocations += allocations
+            self.new_allocations += allocations
+            self.allocated_at = now
+        self.counters = counters
+        self.peak = max(self.peak, counters.peak, counters.live)
+        if not self._peaks or now >= self._peaks[-1][0] + 1:
+            self._peaks.append((now, self.peak))
+        self.lowest = counters.live if self.lowest is None else min(self.lowest, counters.live)
+        self.samples.append((round(now, 3), counters.live))
+
+    def usual_peak(self) -> int | None:
+        """The peak as it was some seconds ago, before a step that is failing now."""
+        earlier = [peak for time, peak in self._peaks if time <= monotonic() - 2]
+        return earlier[-1] if earlier else None
+
+    def read_limit(self) -> None:
+        with suppress(Exception):  # older versions can't say
+            self.limit = self.framework.limit(self.device)
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "framework": self.framework.name,
+            "device": self.device,
+            "gpu_uuid": self.uuid,
+            "live_bytes": self.counters.live,
+            "reserved_bytes": self.counters.reserved,
+            "limit_bytes": self.limit,
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            **self.facts(),
+            "lowest_bytes": self.counters.live if self.lowest is None else self.lowest,
+            "peak_bytes": self.peak,
+            "fragmented_bytes": self.counters.fragmented,
+            "allocations": self.allocations,
+            "failures": self.failures,
+            "sites": self.sites.top,
+            "samples": list(self.samples),
+            "preallocated": self.framework.is_preallocated(self.counters, self.limit),
+            "loaded_at": self.framework.loaded_at.get(self.device),
+        }

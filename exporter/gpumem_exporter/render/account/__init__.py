@@ -1,0 +1,1 @@
+"""The account of `run` as text, JSON and a page."""

@@ -1,0 +1,234 @@
+"""The real host, through psutil. What psutil lacks is read from /proc, with a note on why."""
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from gpumem_exporter.model.programs import KERNEL, notebook_name, program_name
+from gpumem_exporter.model.snapshot import HostMemory
+from gpumem_exporter.sources.native.reader import TraceReader, open_trace
+from gpumem_exporter.sources.probe.reader import RecordReader, open_record
+
+from .blocking import TimeLimitedReader
+from .cgroup import Placement, parse_cgroup
+from .facts import CgroupUse, Credentials, GpuFiles, MemoryLimit, Stat
+from .limits import CgroupLimits
+from .mps import LIMIT_VARIABLE
+from .ram import count_kernel_kills
+from .threads import cpu_use
+
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_HOST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's PROC_PID_INIT_INO
+_PF_FORKNOEXEC, _PF_KTHREAD = 0x40, 0x200000
+_BATCH_PREFIXES = ("SLURM_", "SLURMD_", "PBS_", "LSB_", "CUDA_VISIBLE_DEVICES", "CUDA_MPS_ACTIVE_")
+_CONTAINER_PID = re.compile(r"^NSpid:\t\d+\t(\d+)", re.MULTILINE)
+_GPU_FILE = re.compile(r"/dev/nvidia(\d+)(?: \(deleted\))?$")
+
+
+def _exists(pid: int) -> bool:
+    """Return whether a PID exists. /proc can't say, as it may hide other users' processes."""
+    try:
+        os.getsid(pid)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def _live_thread(pid: int) -> psutil.Process:
+    """Return a live thread of a process. A main thread that exited shows no files or cgroup."""
+    process = psutil.Process(pid)
+    if process.status() == psutil.STATUS_ZOMBIE:
+        for thread in process.threads():
+            if thread.id != pid:
+                return psutil.Process(thread.id)
+    return process
+
+
+def _read(pid: int, name: str) -> str:
+    return Path(f"/proc/{pid}/{name}").read_bytes().decode(errors="replace")
+
+
+def _parse_stat(text: str) -> Stat:
+    """Parse /proc/PID/stat.
+
+    psutil lacks the flags, the group, the session, and a start time that is immune to clock steps.
+    The other fields come from the same read, so that none is of a later process with that PID.
+    """
+    # The name can hold spaces and brackets; the last bracket is the kernel's.
+    head, _, tail = text.rpartition(")")
+    fields = tail.split(maxsplit=31)
+    flags = int(fields[6])
+    return Stat(
+        command=head.partition("(")[2],
+        state=fields[0],
+        parent=int(fields[1]),
+        group=int(fields[2]),
+        session=int(fields[3]),
+        started=int(fields[19]) / _TICKS_PER_SECOND,
+        resident_bytes=int(fields[21]) * _PAGE_BYTES,
+        threads=int(fields[17]),
+        forked_only=bool(flags & _PF_FORKNOEXEC),
+        kernel_thread=bool(flags & _PF_KTHREAD),
+        ignores_hangup=bool(int(fields[30]) & 1),  # the lowest bit is SIGHUP's
+    )
+
+
+def _stat(pid: int) -> Stat | None:
+    try:
+        # Three system calls in place of seven: every scrape reads this for every GPU process.
+        file = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            stat = _parse_stat(os.read(file, 1024).decode(errors="replace"))
+        finally:
+            os.close(file)
+    except (OSError, IndexError) as error:
+        if _exists(pid):
+            raise PermissionError from error
+        return None
+    return None if stat.state == "X" else stat
+
+
+def _credentials(pid: int) -> Credentials:
+    thread = _live_thread(pid)
+    uid = thread.uids().real
+    try:
+        cgroup = _read(thread.pid, "cgroup")  # psutil knows nothing of cgroups
+    except FileNotFoundError:
+        if not thread.is_running():
+            raise
+        cgroup = ""  # a kernel without cgroups
+    inside = _CONTAINER_PID.search(_read(pid, "status"))  # psutil lacks NSpid
+    return Credentials(uid, parse_cgroup(cgroup), int(inside[1]) if inside else None)
+
+
+def _environment(pid: int) -> dict[str, str]:
+    # psutil keeps undecodable bytes as lone surrogates, which are not text.
+    return {
+        name: os.fsencode(value).decode(errors="replace")
+        for name, value in _live_thread(pid).environ().items()
+        if name.startswith(_BATCH_PREFIXES) or name == LIMIT_VARIABLE
+    }
+
+
+def _command_line(pid: int) -> str:
+    return " ".join(_live_thread(pid).cmdline()).strip()
+
+
+def _program(pid: int) -> str:
+    # psutil splits a title at its spaces only if the padding after it happens to allow that.
+    name = program_name(_read(pid, "cmdline").split("\0"))
+    if name == KERNEL:
+        with suppress(psutil.AccessDenied):
+            session = psutil.Process(pid).environ().get("JPY_SESSION_NAME", "")
+            return notebook_name(session)
+    return name
+
+
+def _gpu_files(pid: int) -> GpuFiles:
+    """Find the GPU device files that a process has open.
+
+    psutil's open_files() leaves devices out, and its memory_maps() walks every page.
+    """
+    thread = _live_thread(pid).pid
+    minors = set()
+    with os.scandir(f"/proc/{thread}/fd") as files:
+        for file in files:
+            try:
+                if match := _GPU_FILE.search(os.readlink(file)):
+                    minors.add(int(match[1]))
+            except FileNotFoundError:
+                continue  # closed since the listing
+    # A monitor opens the same devices as a CUDA process, but maps none of them.
+    maps = _read(thread, "maps") if minors else ""
+    return GpuFiles(frozenset(minors), "libnvidia-ml" in maps and "/dev/nvidia" not in maps)
+
+
+def _boot_id() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:  # hidden by ProcSubset=pid
+        return f"booted in minute {(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)) // 60}"
+
+
+class Procfs:
+    """The `Host` of a real node. A read that blocks leaves only that process unknown."""
+
+    cpu_use = staticmethod(cpu_use)
+
+    def __init__(self, cgroupfs: Path = Path("/sys/fs/cgroup")) -> None:
+        self._limits = CgroupLimits(cgroupfs)
+        self.in_host_pid_namespace = os.stat("/proc/self/ns/pid").st_ino == _HOST_PID_NAMESPACE
+        self.boot_id = _boot_id()
+        # Each file has its own reader, since a process with a locked memory map blocks only some.
+        self._stats = TimeLimitedReader(_stat)
+        self._credentials = TimeLimitedReader(_credentials)
+        self._environments = TimeLimitedReader(_environment, timeout=0.2)
+        self._command_lines = TimeLimitedReader(_command_line, timeout=0.2)
+        self._programs = TimeLimitedReader(_program, timeout=0.2)
+        self._gpu_files = TimeLimitedReader(_gpu_files, timeout=0.2)
+        self._probes = TimeLimitedReader(open_record, timeout=0.2)
+        self._traces = TimeLimitedReader(open_trace, timeout=0.2)
+
+    def uptime(self) -> float:
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+    def wall_time(self, uptime: float) -> float:
+        # Whole seconds of boot time, as the kernel has it, give the same answer after a restart.
+        # psutil.boot_time() needs /proc/stat, which ProcSubset=pid hides.
+        return int(time.time() - self.uptime()) + uptime
+
+    def pids(self) -> dict[int, int]:
+        # psutil.pids() lacks the inode, which shows a reused PID without opening a file.
+        with os.scandir("/proc") as entries:
+            return {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
+
+    def stats(self, pids: Iterable[int]) -> dict[int, Stat | None]:
+        return self._stats.read(pids)
+
+    def credentials(self, pids: Iterable[int]) -> dict[int, Credentials]:
+        return self._credentials.read(pids)
+
+    def environments(self, pids: Iterable[int]) -> dict[int, dict[str, str]]:
+        return self._environments.read(pids)
+
+    def command_lines(self, pids: Iterable[int]) -> dict[int, str]:
+        return self._command_lines.read(pids)
+
+    def programs(self, pids: Iterable[int]) -> dict[int, str]:
+        return self._programs.read(pids)
+
+    def gpu_files(self, pids: Iterable[int]) -> dict[int, GpuFiles]:
+        return self._gpu_files.read(pids)
+
+    def probes(self, pids: Iterable[int]) -> dict[int, RecordReader | None]:
+        return self._probes.read(pids)
+
+    def traces(self, pids: Iterable[int]) -> dict[int, TraceReader | None]:
+        return self._traces.read(pids)
+
+    def memory(self) -> HostMemory | None:
+        try:
+            memory = psutil.virtual_memory()
+        except OSError:  # hidden by ProcSubset=pid
+            return None
+        return HostMemory(memory.total, memory.available)
+
+    def memory_limits(self, placements: Iterable[Placement]) -> dict[Placement, MemoryLimit]:
+        return self._limits.read(placements)
+
+    def cgroup_use(self, cgroup: str) -> CgroupUse | None:
+        return self._limits.use(cgroup)
+
+    def oom_kills(self, cgroup: str | None) -> int | None:
+        return count_kernel_kills() if cgroup is None else self._limits.oom_kills(cgroup)
+
+    def problem(self) -> str:
+        readers = (self._stats, self._credentials, self._environments, self._command_lines)
+        stuck = sorted(pid for reader in (*readers, self._gpu_files) for pid in reader.stuck())
+        return f"reading /proc/{stuck[0]} blocks; that process may be stuck" if stuck else ""

@@ -1,0 +1,1 @@
+"""Reads the record that the probe publishes from inside a program."""

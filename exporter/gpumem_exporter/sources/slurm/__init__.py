@@ -1,0 +1,1 @@
+"""Reads Slurm's jobs, GPU allocations and configuration on this node."""

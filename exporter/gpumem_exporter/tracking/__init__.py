@@ -1,1 +1,0 @@
-"""Following the sources over time, to make snapshots of the node."""

@@ -1,1 +1,0 @@
-"""Snapshots as text. Nothing here does I/O."""

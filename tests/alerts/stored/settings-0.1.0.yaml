@@ -1,0 +1,41 @@
+# The sizes and times left at which the other rule files alert. Edit the numbers here and reload
+# Prometheus. How long a condition must hold is each alert's `for`.
+# The other groups read the latest value, so a change takes effect within two minutes.
+groups:
+  - name: gpumem-settings
+    interval: 1m
+    rules:
+      # A leak pages when memory will run out sooner than this.
+      - record: fleet:gpumem_setting:value
+        labels: {name: leak_page_seconds}
+        expr: vector(1 * 3600)
+      # A slow leak raises a warning when memory will run out sooner than this.
+      - record: fleet:gpumem_setting:value
+        labels: {name: leak_warning_seconds}
+        expr: vector(7 * 24 * 3600)
+      # A pool that has levelled off raises a warning when less than this share of the GPU is free.
+      - record: fleet:gpumem_setting:value
+        labels: {name: headroom_ratio}
+        expr: vector(0.05)
+      # An idle process, or a job's small idle processes together, must hold this much.
+      - record: fleet:gpumem_setting:value
+        labels: {name: idle_bytes}
+        expr: vector(8 * 1024^3)
+      # A stopped process must hold this much.
+      - record: fleet:gpumem_setting:value
+        labels: {name: stopped_bytes}
+        expr: vector(256 * 1024^2)
+      # A GPU must have this much in use that is charged to no process.
+      - record: fleet:gpumem_setting:value
+        labels: {name: unattributed_bytes}
+        expr: vector(1024^3)
+
+      # Processes that are meant to wait, and raise no idle alert. Add one `or` line for each kind:
+      #   or gpumem_process_memory_used_bytes{command="tritonserver"}
+      #   or gpumem_process_memory_used_bytes{namespace="serving"}
+      # `gpumem_idle` is a pod label, once the exporter's kubernetes.pod_labels lets it through.
+      - record: process:gpumem_idle_exempt_bytes:selected
+        expr: |
+          gpumem_process_memory_used_bytes{gpumem_idle=~"(?i)allowed"}
+          or gpumem_process_memory_used_bytes{command=~"Xorg|Xwayland|gnome-shell|nvidia-cuda-mps"}
+          or gpumem_process_memory_used_bytes{command="tritonserver"}

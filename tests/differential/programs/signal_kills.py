@@ -1,0 +1,7 @@
+import os
+import signal
+
+import workload
+
+workload.step(0.1)
+os.kill(os.getpid(), signal.SIGTERM)

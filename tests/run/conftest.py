@@ -1,1 +1,0 @@
-from tests.support.fixtures import driver, library, puppet  # noqa: F401

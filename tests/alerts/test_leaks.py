@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gpumem_exporter.analysis.verdicts import judge, judge_host_ram
+from gpumem_exporter.analysis.verdicts.holders import judge, judge_host_ram
 from gpumem_exporter.commands.backtest.replay import replay
 from gpumem_exporter.commands.backtest.thresholds import load_thresholds
 from gpumem_exporter.model.snapshot import GpuQuota

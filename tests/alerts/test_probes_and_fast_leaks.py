@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpumem_exporter.analysis.verdicts import judge
+from gpumem_exporter.analysis.verdicts.holders import judge
 from gpumem_exporter.commands.backtest.replay import replay
 from gpumem_exporter.commands.backtest.thresholds import load_thresholds
 from gpumem_exporter.model.pools import Pool, Site

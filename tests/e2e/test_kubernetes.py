@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpumem_exporter.analysis.advice import advise
+from gpumem_exporter.analysis.verdicts.advice import advise
 from gpumem_exporter.render import node_json_parser as report_parser
 from tests.e2e.kubernetes_node import Cluster, daemon, kubectl, process_of, suspended, template
 from tests.support.standin import MIB

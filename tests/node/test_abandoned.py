@@ -8,8 +8,8 @@ import sys
 import psutil
 import pytest
 
-from gpumem_exporter.analysis.leftovers import CheckScope, Outcome, find_leftovers
 from gpumem_exporter.analysis.merge import with_history
+from gpumem_exporter.analysis.verdicts.leftovers import CheckScope, Outcome, find_leftovers
 from gpumem_exporter.render import metrics
 from gpumem_exporter.render import node_json as report
 from gpumem_exporter.render import node_json_parser as report_parser

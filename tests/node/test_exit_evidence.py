@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpumem_exporter.analysis.verdicts import describe_death
+from gpumem_exporter.analysis.verdicts.wording import describe_death
 from gpumem_exporter.commands.demo.processes import TRAINING, in_job
 from gpumem_exporter.render import node_json, node_json_parser, node_page
 from gpumem_exporter.sources.host.cgroup import parse_cgroup

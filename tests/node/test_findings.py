@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from gpumem_exporter.analysis.findings.leaks import Course
-from gpumem_exporter.analysis.leftovers import CheckScope, Outcome, find_leftovers
 from gpumem_exporter.analysis.merge import with_history
 from gpumem_exporter.analysis.process_limit import limit_processes
-from gpumem_exporter.analysis.verdicts import judge
+from gpumem_exporter.analysis.verdicts.holders import judge
+from gpumem_exporter.analysis.verdicts.leftovers import CheckScope, Outcome, find_leftovers
 from gpumem_exporter.commands.demo import scenario
 from gpumem_exporter.commands.demo.processes import (
     DAY,

@@ -2,8 +2,9 @@
 
 import pytest
 
-from gpumem_exporter.analysis.attention import find_issues, find_spaces
-from gpumem_exporter.analysis.verdicts import describe_death, judge
+from gpumem_exporter.analysis.verdicts.attention import find_issues, find_spaces
+from gpumem_exporter.analysis.verdicts.holders import judge
+from gpumem_exporter.analysis.verdicts.wording import describe_death
 from gpumem_exporter.commands.demo.processes import SERVING, SimulatedProcess, in_pod
 from gpumem_exporter.model.pools import Pool
 from gpumem_exporter.render import metrics, node_json, node_json_parser

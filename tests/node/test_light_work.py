@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpumem_exporter.analysis.activity import ActivityHistory, judge_activity
-from gpumem_exporter.analysis.verdicts import judge
+from gpumem_exporter.analysis.verdicts.holders import judge
 from gpumem_exporter.model.pools import Pool
 from gpumem_exporter.node.cpu_activity import ThreadWatch
 from gpumem_exporter.render import metrics

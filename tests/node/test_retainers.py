@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpumem_exporter.analysis.growth import Finding
-from gpumem_exporter.analysis.verdicts import judge
+from gpumem_exporter.analysis.verdicts.holders import judge
 from gpumem_exporter.model.pools import Frame, Site
 from gpumem_exporter.model.probe_record import Record
 from gpumem_exporter.model.retainers import Retainer

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpumem_exporter.analysis.verdicts import judge
+from gpumem_exporter.analysis.verdicts.holders import judge
 from gpumem_exporter.commands.demo.processes import RESEARCH, in_session
 from gpumem_exporter.config import KubernetesConfig
 from gpumem_exporter.model.hardware import Card

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from gpumem_exporter.analysis.leftovers import CheckScope, Outcome, find_leftovers
-from gpumem_exporter.analysis.verdicts import judge
+from gpumem_exporter.analysis.verdicts.holders import judge
+from gpumem_exporter.analysis.verdicts.leftovers import CheckScope, Outcome, find_leftovers
 from gpumem_exporter.cli import INCIDENTS
 from gpumem_exporter.commands.demo import scenario
 from gpumem_exporter.commands.demo.simulation import Simulation

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpumem_exporter.analysis.advice import advise
+from gpumem_exporter.analysis.verdicts.advice import advise
 from gpumem_exporter.model.pools import Site
 from gpumem_exporter.model.retainers import Retainer
 from gpumem_exporter.model.snapshot import (

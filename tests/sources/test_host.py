@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from gpumem_exporter.analysis.leftovers import CheckScope, Outcome, find_leftovers
+from gpumem_exporter.analysis.verdicts.leftovers import CheckScope, Outcome, find_leftovers
 from gpumem_exporter.commands.demo import scenario
 from gpumem_exporter.commands.demo.processes import SimulatedOwner, SimulatedProcess, step_daemon
 from gpumem_exporter.commands.demo.sources import (

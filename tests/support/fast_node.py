@@ -1,6 +1,6 @@
 """The real tracker on real processes, with a clock that a test moves a minute at a time."""
 
-from gpumem_exporter.analysis.verdicts import judge
+from gpumem_exporter.analysis.verdicts.holders import judge
 from gpumem_exporter.config import Config
 from gpumem_exporter.model.hardware import Card, Memory
 from gpumem_exporter.model.readings import Context, DeviceReading, Reading

@@ -15,7 +15,7 @@ import msgspec
 from gpumem_exporter import cli
 from gpumem_exporter.analysis.account.history import DeviceSample, HostSample, RunHistory
 from gpumem_exporter.analysis.account.judge import judge
-from gpumem_exporter.analysis.out_of_memory import Neighbour
+from gpumem_exporter.analysis.oom.causes import Neighbour
 from gpumem_exporter.commands.run import command as run
 from gpumem_exporter.model.hardware import Card, Memory
 from gpumem_exporter.model.native import Trace

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from gpumem_exporter.analysis.merge import same_node, unverified
-from gpumem_exporter.analysis.verdicts import judge, judge_host_ram
+from gpumem_exporter.analysis.verdicts.holders import judge, judge_host_ram
 from gpumem_exporter.render import node_json as report
 from gpumem_exporter.render import node_json_parser as report_parser
 from gpumem_exporter.render import who_table

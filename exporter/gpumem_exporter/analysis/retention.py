@@ -1,4 +1,4 @@
-"""Describes a retainer, says how to fix each kind, and blames some for an out-of-memory.
+"""Decides which retainers are growing, and which are to blame for a failed allocation.
 
 A retainer is a path from a name in the program to memory: see model/retainers.py.
 """
@@ -7,7 +7,6 @@ import re
 
 from gpumem_exporter.model.probe_record import FailedAllocation, Record
 from gpumem_exporter.model.retainers import Retainer
-from gpumem_exporter.model.units import size
 
 # A container that has only gained items this many times is a leak, as after so many epochs.
 LEAST_GAINS = 4
@@ -19,44 +18,6 @@ _ACCUMULATED_SHARE = 0.5  # of live bytes; a step's own values also get larger w
 _KEY_VALUE_CACHE = re.compile(
     r"past_key_value|kv_?cache|key_cache|value_cache|\.layers\[\*\](\.keys|\.values)?$"
 )
-
-_ITEMS = {"Tensor": "tensors", "ArrayImpl": "arrays", "ndarray": "arrays", "": "items"}
-_KINDS = {
-    "autograd_graph": "the autograd graphs behind it",
-    "traceback": "the frames of stored exceptions",
-    "hook": "hooks that were never removed",
-    "garbage": "unreachable cycles that wait for the collector",
-    "cuda_graph": "the private pools of CUDA graphs",
-    "workspace": "one for each stream and thread",
-    "notebook_output": "the results of the notebook's cells",
-    "native": "held by native code",
-}
-_FIXES = {
-    "autograd_graph": "Add or store .item() or .detach() in {name}, and evaluate under "
-    "torch.no_grad().",
-    "view": "Store a .clone() or .copy() of the slice: a view keeps the whole of its base.",
-    "traceback": "Store the error's text in {name}, not the exception, whose traceback keeps the "
-    "variables of every frame.",
-    "hook": "Register the hook once, or call .remove() on its handle after each use.",
-    "cache": "Give the cache a small maximum size, or clear it. A cache on a method also keeps "
-    "every self: cache on the instance instead.",
-    "garbage": "Break the cycle, such as a bound method or closure that is stored on its own "
-    "object, or call gc.collect() after each step.",
-    "cuda_graph": "Capture all graphs with one pool= (torch.cuda.graph_pool_handle()), and pad "
-    "inputs to a few shapes, or delete old graphs.",
-    "workspace": "Create one CUDA stream for each thread and reuse it, and reuse the threads.",
-    "notebook_output": "End such cells with a semicolon or an assignment. %reset -f out frees what "
-    "is kept already.",
-    "native": "Native code keeps these. With jax.jit, a static argument or a new function stays in "
-    "the compilation cache: pass arrays as ordinary arguments, and jit once.",
-    "opaque": "Remove each item from {name} once it is used, or keep only the results you need.",
-}
-# Retainers inside a library, which its user fixes with a setting.
-_LIBRARY_FIXES = {
-    r"\ball_(preds|labels|inputs)\b": "Set eval_accumulation_steps in TrainingArguments, or reduce "
-    "the logits in preprocess_logits_for_metrics.",
-    r"cufft": "Lower torch.backends.cuda.cufft_plan_cache.max_size, or pad inputs to few lengths.",
-}
 
 
 def keeps_gaining(retainer: Retainer) -> bool:
@@ -160,53 +121,3 @@ def _is_concatenated(retainer: Retainer, live_bytes: int) -> bool:
         and retainer.bytes >= _ACCUMULATED_SHARE * live_bytes
         and not is_key_value_cache(retainer)
     )
-
-
-def name_of(retainer: Retainer) -> str:
-    """Return the path as its author would write it: a container, rather than its items."""
-    return retainer.path.removesuffix("[*]")
-
-
-def describe(retainer: Retainer) -> str:
-    """Return a phrase such as "meter.history, a list of 237 tensors (1.9 GiB)"."""
-    words = [name_of(retainer)]
-    if retainer.container and retainer.reason not in ("garbage", "workspace", "notebook_output"):
-        items = _ITEMS.get(retainer.item, f"{retainer.item} objects")
-        if retainer.reason == "view":
-            items = "views"
-        article = (
-            "an"
-            if retainer.container[0] in "AEIOaeio" or retainer.container == "lru_cache"
-            else "a"
-        )
-        inside = "" if retainer.path.endswith("[*]") or "[*]" not in retainer.path else "in "
-        words.append(f"{inside}{article} {retainer.container} of {retainer.count:,} {items}")
-    if kind := _KINDS.get(retainer.reason):
-        words.append(kind)
-    if not retainer.bytes:
-        return ", ".join(words)
-    amount = f"about {size(retainer.bytes)}" if retainer.estimated else size(retainer.bytes)
-    if retainer.reason == "view" and retainer.viewed_bytes is not None:
-        amount += f", of which the views cover {size(retainer.viewed_bytes)}"
-    return f"{', '.join(words)} ({amount})"
-
-
-def fix_for(retainer: Retainer) -> str:
-    """Return what to change so that a retainer no longer grows."""
-    name = name_of(retainer).partition("[*]")[0]
-    for pattern, fix in _LIBRARY_FIXES.items():
-        if retainer.in_library and re.search(pattern, retainer.path, re.IGNORECASE):
-            return fix
-    if retainer.reason in _FIXES:
-        return _FIXES[retainer.reason].format(name=name)
-    if retainer.in_library:
-        return f"A library keeps this, in {name}. Look for its setting or call that releases it."
-    if retainer.memory == "host" and "dict" not in retainer.container.lower():
-        return f"Write what {name} gathers to disk, keep only a summary, or limit its size."
-    if retainer.trend == "enlarging" or not retainer.container:
-        return f"Move each new part of {name} to the CPU, or keep only a summary."
-    if "dict" in retainer.container.lower():
-        return f"Remove each entry of {name} once it is no longer needed, or limit its size."
-    if retainer.item not in _ITEMS:
-        return f"Keep only the last items of {name}, move them to the CPU, or clear it."
-    return f"Store .item() or a CPU copy in {name}, keep only its last items, or clear it."

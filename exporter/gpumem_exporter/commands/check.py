@@ -4,7 +4,8 @@ import queue
 import time
 from argparse import Namespace
 
-from gpumem_exporter.analysis.leftovers import (
+from gpumem_exporter.analysis.merge import same_node, with_history
+from gpumem_exporter.analysis.verdicts.leftovers import (
     CheckResult,
     CheckScope,
     Outcome,
@@ -12,7 +13,6 @@ from gpumem_exporter.analysis.leftovers import (
     cannot_tell,
     find_leftovers,
 )
-from gpumem_exporter.analysis.merge import same_node, with_history
 from gpumem_exporter.config import Config, load_config
 from gpumem_exporter.model.errors import UsageError
 from gpumem_exporter.model.jobs import ControllerAnswer

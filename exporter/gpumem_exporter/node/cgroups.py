@@ -5,8 +5,7 @@ import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpumem_exporter.analysis.oom_exits import Kills
-from gpumem_exporter.analysis.ram_kills import FATAL_KILL_SECONDS
+from gpumem_exporter.analysis.oom.ram_kills import FATAL_KILL_SECONDS, Kills
 from gpumem_exporter.model.snapshot import Cgroup, Process
 from gpumem_exporter.sources.host.cgroup import Placement, whole_cgroup
 from gpumem_exporter.sources.host.facts import CgroupUse, Host, MemoryLimit

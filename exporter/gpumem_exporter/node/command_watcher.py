@@ -18,7 +18,7 @@ from gpumem_exporter.analysis.account.history import (
     RunHistory,
 )
 from gpumem_exporter.analysis.native.failures import with_native_failure
-from gpumem_exporter.analysis.out_of_memory import Neighbour
+from gpumem_exporter.analysis.oom.causes import Neighbour
 from gpumem_exporter.config import DriverConfig
 from gpumem_exporter.model.hardware import Failure
 from gpumem_exporter.model.pools import Site

@@ -4,17 +4,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gpumem_exporter.analysis.oom_exits import (
+from gpumem_exporter.analysis.oom.causes import Explanation
+from gpumem_exporter.analysis.oom.exits import (
     Departure,
-    Kills,
     Sighting,
     explain_exit,
-    explain_host_exit,
     likeliest_departure,
 )
-from gpumem_exporter.analysis.out_of_memory import Explanation
-from gpumem_exporter.analysis.ram_kills import FATAL_KILL_SECONDS
-from gpumem_exporter.analysis.stuck import explain_stop
+from gpumem_exporter.analysis.oom.ram_kills import FATAL_KILL_SECONDS, Kills, explain_host_exit
+from gpumem_exporter.analysis.oom.stuck import explain_stop
 from gpumem_exporter.model.endings import Ending
 from gpumem_exporter.model.hardware import Card, MemorySample
 from gpumem_exporter.model.snapshot import Cgroup, Death, Process, ProcessKey, Snapshot

@@ -6,11 +6,16 @@ Each change of a label is a new series, so no sentence has a figure that moves. 
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpumem_exporter.analysis.advice import Advice, advise_for_cgroup, who_command
 from gpumem_exporter.analysis.findings.states import ProcessStanding
-from gpumem_exporter.analysis.ram_kills import PART_ADVICE, PART_NAMES
-from gpumem_exporter.analysis.recurrence import describe_again, describe_earlier, ordinal
-from gpumem_exporter.analysis.verdicts import OUTSIDE_POOLS, name_process
+from gpumem_exporter.analysis.fixes import PART_ADVICE, PART_NAMES
+from gpumem_exporter.analysis.verdicts.advice import Advice, advise_for_cgroup, who_command
+from gpumem_exporter.analysis.verdicts.wording import (
+    OUTSIDE_POOLS,
+    describe_again,
+    describe_earlier,
+    name_process,
+    ordinal,
+)
 from gpumem_exporter.model.growth import Recurrence
 from gpumem_exporter.model.hardware import Card
 from gpumem_exporter.model.snapshot import (

@@ -7,8 +7,8 @@ process. They are a public interface, which docs/commands.md lists.
 import json
 from typing import Any, NamedTuple
 
-from gpumem_exporter.analysis.allocations import is_used
-from gpumem_exporter.analysis.verdicts import Gpu, Row, judge, judge_host_ram
+from gpumem_exporter.analysis.verdicts.allocations import is_used
+from gpumem_exporter.analysis.verdicts.holders import Gpu, Row, judge, judge_host_ram
 from gpumem_exporter.model.growth import Outlook, Recurrence
 from gpumem_exporter.model.hardware import Memory
 from gpumem_exporter.model.pools import Pool

@@ -8,11 +8,17 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import NamedTuple
 
-from gpumem_exporter.analysis.allocations import describe_allocations
-from gpumem_exporter.analysis.attention import SEVERE, Holder, Space, find_issues, find_spaces
 from gpumem_exporter.analysis.growth.history import Past
 from gpumem_exporter.analysis.growth.outlook import Kind
-from gpumem_exporter.analysis.verdicts import (
+from gpumem_exporter.analysis.verdicts.allocations import describe_allocations
+from gpumem_exporter.analysis.verdicts.attention import (
+    SEVERE,
+    Holder,
+    Space,
+    find_issues,
+    find_spaces,
+)
+from gpumem_exporter.analysis.verdicts.wording import (
     describe_death,
     describe_fault,
     describe_tenants,

@@ -11,15 +11,12 @@ from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
 
-from gpumem_exporter.analysis.allocations import describe_allocations
-from gpumem_exporter.analysis.verdicts import (
-    Row,
+from gpumem_exporter.analysis.verdicts.allocations import describe_allocations
+from gpumem_exporter.analysis.verdicts.holders import Row, judge, judge_cgroups, judge_host_ram
+from gpumem_exporter.analysis.verdicts.wording import (
     describe_death,
     describe_fault,
     describe_tenants,
-    judge,
-    judge_cgroups,
-    judge_host_ram,
     notices,
     recent_deaths,
 )

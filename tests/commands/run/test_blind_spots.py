@@ -9,7 +9,7 @@ import pytest
 
 from gpumem_exporter.analysis.account.history import DeviceSample, MissingProbe, RunHistory
 from gpumem_exporter.analysis.account.judge import judge
-from gpumem_exporter.analysis.out_of_memory import Neighbour
+from gpumem_exporter.analysis.oom.causes import Neighbour
 from gpumem_exporter.model.hardware import Card, Memory
 from gpumem_exporter.model.pools import Pool
 from gpumem_exporter.model.probe_record import Record

@@ -1,9 +1,9 @@
 """Decides whether a process of the command ran out of GPU memory or host RAM, and why."""
 
 from gpumem_exporter.analysis.growth import Finding
-from gpumem_exporter.analysis.oom_exits import probably_ran_out
-from gpumem_exporter.analysis.out_of_memory import Circumstances, Explanation, explain
-from gpumem_exporter.analysis.ram_kills import FATAL_KILL_SECONDS, explain_ram_kill, judge_kill
+from gpumem_exporter.analysis.oom.causes import Circumstances, Explanation, explain
+from gpumem_exporter.analysis.oom.exits import probably_ran_out
+from gpumem_exporter.analysis.oom.ram_kills import FATAL_KILL_SECONDS, explain_ram_kill, judge_kill
 from gpumem_exporter.model.endings import Ending
 from gpumem_exporter.model.units import size
 

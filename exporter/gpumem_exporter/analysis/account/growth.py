@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpumem_exporter.analysis.out_of_memory import explain_growth
+from gpumem_exporter.analysis.oom.causes import explain_growth
 from gpumem_exporter.analysis.retention import (
     LEAST_GAINS,
     gained_bytes,

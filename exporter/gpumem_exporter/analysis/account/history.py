@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
-from gpumem_exporter.analysis.oom_exits import Demand
-from gpumem_exporter.analysis.out_of_memory import Neighbour
+from gpumem_exporter.analysis.oom.causes import Neighbour
+from gpumem_exporter.analysis.oom.exits import Demand
 from gpumem_exporter.model.hardware import Card, Memory
 from gpumem_exporter.model.native import MEMORY_KINDS, Trace
 from gpumem_exporter.model.pools import Pool, Site

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
-from gpumem_exporter.analysis.retention import growing_retainers, keeps_gaining, name_of
+from gpumem_exporter.analysis.fixes import name_of
+from gpumem_exporter.analysis.retention import growing_retainers, keeps_gaining
 from gpumem_exporter.model.probe_record import Record
 from gpumem_exporter.model.retainers import Retainer
 from gpumem_exporter.model.units import duration, size

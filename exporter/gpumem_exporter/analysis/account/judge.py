@@ -6,14 +6,9 @@ No clock and no I/O.
 import signal
 from collections.abc import Iterator, Sequence
 
-from gpumem_exporter.analysis.out_of_memory import (
-    Explanation,
-    died_of_memory,
-    leak_advice,
-    leaked_bytes,
-)
-from gpumem_exporter.analysis.ram_kills import HOST_ADVICE
-from gpumem_exporter.analysis.retention import fix_for, name_of, seconds_between_gains
+from gpumem_exporter.analysis.fixes import HOST_ADVICE, fix_for, leak_advice, name_of
+from gpumem_exporter.analysis.oom.causes import Explanation, died_of_memory, leaked_bytes
+from gpumem_exporter.analysis.retention import seconds_between_gains
 from gpumem_exporter.model.pools import Site
 from gpumem_exporter.model.units import size
 

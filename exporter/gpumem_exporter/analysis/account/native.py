@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpumem_exporter.analysis.out_of_memory import place
+from gpumem_exporter.analysis.fixes import place
 from gpumem_exporter.model.native import HANDLE_KINDS, NativeSite, Trace
 from gpumem_exporter.model.pools import Site
 from gpumem_exporter.model.units import size

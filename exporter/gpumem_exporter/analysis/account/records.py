@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpumem_exporter.analysis.out_of_memory import Explanation
+from gpumem_exporter.analysis.oom.causes import Explanation
 from gpumem_exporter.model.pools import Site
 from gpumem_exporter.model.probe_record import FailedAllocation
 from gpumem_exporter.model.retainers import Retainer

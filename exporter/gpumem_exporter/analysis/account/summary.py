@@ -1,6 +1,7 @@
 """Puts a verdict on growth into words."""
 
-from gpumem_exporter.analysis.retention import LEAST_GAINS, name_of
+from gpumem_exporter.analysis.fixes import name_of
+from gpumem_exporter.analysis.retention import LEAST_GAINS
 from gpumem_exporter.model.units import size
 
 from .growth import Growth

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpumem_exporter.analysis.out_of_memory import place
-from gpumem_exporter.analysis.retention import fix_for, name_of
+from gpumem_exporter.analysis.fixes import fix_for, name_of, place
 from gpumem_exporter.model.growth import STEADY, Outlook, Recurrence
 from gpumem_exporter.model.hardware import Card
 from gpumem_exporter.model.snapshot import (

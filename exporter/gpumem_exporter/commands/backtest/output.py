@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from datetime import datetime, tzinfo
 
-from gpumem_exporter.analysis.recurrence import describe_again, describe_earlier, ordinal
+from gpumem_exporter.analysis.verdicts.wording import describe_again, describe_earlier, ordinal
 from gpumem_exporter.model.text import printable
 from gpumem_exporter.model.units import duration, size
 from gpumem_exporter.render.terminal import plain_lines, table

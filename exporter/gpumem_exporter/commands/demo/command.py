@@ -4,7 +4,7 @@ import logging
 import time
 from argparse import Namespace
 
-from gpumem_exporter.analysis.verdicts import SIMULATED_NOTICE
+from gpumem_exporter.analysis.verdicts.wording import SIMULATED_NOTICE
 from gpumem_exporter.config import ProcessesConfig
 from gpumem_exporter.model.errors import UsageError
 from gpumem_exporter.node.monitor import Monitor

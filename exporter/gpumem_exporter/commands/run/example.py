@@ -5,7 +5,7 @@ import random
 from gpumem_exporter.analysis.account.history import DeviceSample, RunHistory
 from gpumem_exporter.analysis.account.judge import judge
 from gpumem_exporter.analysis.account.records import Account
-from gpumem_exporter.analysis.out_of_memory import Neighbour
+from gpumem_exporter.analysis.oom.causes import Neighbour
 from gpumem_exporter.model.hardware import Card, Memory
 from gpumem_exporter.model.pools import Frame, Pool, Site
 from gpumem_exporter.model.probe_record import FailedAllocation, Record

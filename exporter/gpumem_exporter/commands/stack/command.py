@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from gpumem_exporter.analysis.verdicts import SIMULATED_NOTICE
+from gpumem_exporter.analysis.verdicts.wording import SIMULATED_NOTICE
 from gpumem_exporter.model.errors import UsageError
 from gpumem_exporter.plumbing import stack_login
 from gpumem_exporter.plumbing.flags import DEFAULT_PORT

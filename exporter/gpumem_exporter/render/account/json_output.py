@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from gpumem_exporter.analysis.account.records import Account, ProcessAccount
-from gpumem_exporter.analysis.out_of_memory import Explanation
+from gpumem_exporter.analysis.oom.causes import Explanation
 from gpumem_exporter.model.pools import Site
 from gpumem_exporter.model.probe_record import FailedAllocation
 from gpumem_exporter.model.retainers import Retainer

@@ -3,7 +3,7 @@
 import textwrap
 
 from gpumem_exporter.analysis.account.records import Account, DeviceAccount, ProcessAccount
-from gpumem_exporter.analysis.remedies import PART_NAMES
+from gpumem_exporter.analysis.oom.remedies import PART_NAMES
 from gpumem_exporter.model.pools import Site
 from gpumem_exporter.render import html
 from gpumem_exporter.render.chart import ChartSeries

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import PurePosixPath
 
-from gpumem_exporter.analysis import remedies, retention
+from gpumem_exporter.analysis import fixes, retention
 from gpumem_exporter.analysis.account.records import Account, DeviceAccount, ProcessAccount
-from gpumem_exporter.analysis.out_of_memory import Explanation
+from gpumem_exporter.analysis.oom import remedies
+from gpumem_exporter.analysis.oom.causes import Explanation
 from gpumem_exporter.model.pools import Site
 from gpumem_exporter.model.retainers import Retainer
 from gpumem_exporter.model.text import printable
@@ -57,21 +58,17 @@ def kept_by(process: ProcessAccount) -> list[str]:
     """Return a phrase for each retainer that grew. The split has those that were only large."""
     if process.verdict != "leak" and (process.out_of_memory or process.verdict != "growing"):
         return []
-    return [retention.describe(each) + _pace(each) for each in process.retainers[:_MAX_RETAINERS]]
+    return [fixes.describe(each) + _pace(each) for each in process.retainers[:_MAX_RETAINERS]]
 
 
 def holds(process: ProcessAccount) -> list[str]:
     where = {"host": " in host RAM"}
-    return [retention.describe(each) + where.get(each.memory, "") for each in process.largest]
+    return [fixes.describe(each) + where.get(each.memory, "") for each in process.largest]
 
 
 def largest_variables(process: ProcessAccount) -> list[str]:
     contents = process.failure.contents if process.failure else None
-    return (
-        [retention.describe(each) for each in remedies.large_variables(contents)]
-        if contents
-        else []
-    )
+    return [fixes.describe(each) for each in remedies.large_variables(contents)] if contents else []
 
 
 def _pace(retainer: Retainer) -> str:

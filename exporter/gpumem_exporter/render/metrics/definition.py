@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from gpumem_exporter.analysis.advice import Advice, advice_by_pid
 from gpumem_exporter.analysis.findings.states import ProcessStanding, find_standings
+from gpumem_exporter.analysis.verdicts.advice import Advice, advice_by_pid
 from gpumem_exporter.model.hardware import Card
 from gpumem_exporter.model.snapshot import OTHER_PID, Allocation, Device, Holding, Owner, Snapshot
 from gpumem_exporter.model.text import label_value

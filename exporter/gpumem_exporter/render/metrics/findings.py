@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpumem_exporter.analysis.findings.leaks import free_after_a_stair
 from gpumem_exporter.analysis.findings.stalls import by_job, find_lifeless, job_across_nodes, waits
 from gpumem_exporter.analysis.findings.states import ProcessStanding
-from gpumem_exporter.analysis.verdicts import describe_tenants
+from gpumem_exporter.analysis.verdicts.wording import describe_tenants
 from gpumem_exporter.model.growth import Recurrence
 from gpumem_exporter.model.hardware import Card
 from gpumem_exporter.model.snapshot import OTHER_PID, Leak, Owner, Snapshot

@@ -4,9 +4,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpumem_exporter import __version__
-from gpumem_exporter.analysis.advice import Advice, who_command
-from gpumem_exporter.analysis.retention import name_of
-from gpumem_exporter.analysis.verdicts import OUTSIDE_POOLS
+from gpumem_exporter.analysis.fixes import name_of
+from gpumem_exporter.analysis.verdicts.advice import Advice, who_command
+from gpumem_exporter.analysis.verdicts.wording import OUTSIDE_POOLS
 from gpumem_exporter.model.growth import Finding, Outlook, Room
 from gpumem_exporter.model.hardware import Card, Memory, Xid
 from gpumem_exporter.model.jobs import Job

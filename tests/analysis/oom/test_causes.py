@@ -1,7 +1,7 @@
 import pytest
 
 from gpumem_exporter.analysis.growth import Finding
-from gpumem_exporter.analysis.out_of_memory import Circumstances, Neighbour, died_of_memory, explain
+from gpumem_exporter.analysis.oom.causes import Circumstances, Neighbour, died_of_memory, explain
 from gpumem_exporter.model.pools import Pool, Site
 from gpumem_exporter.model.probe_record import FailedAllocation, Record
 

@@ -4,18 +4,18 @@ The reasons quote users' commands and file names unescaped, so whatever shows th
 """
 
 from collections.abc import Sequence
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from gpumem_exporter.analysis import retention
+from gpumem_exporter.analysis.fixes import leak_advice, name_of, place
+from gpumem_exporter.analysis.growth import Finding
 from gpumem_exporter.model.fullness import FULL_FREE_SHARE, is_full
 from gpumem_exporter.model.pools import Pool, Site
 from gpumem_exporter.model.probe_record import FailedAllocation, Record
 from gpumem_exporter.model.retainers import Retainer
 from gpumem_exporter.model.units import size
 
-from . import remedies, retention
-from .growth import Finding
-from .native.advice import fix_for_site
+from . import remedies
 
 CAUSES = ("leak", "fragmentation", "large_request", "neighbour", "does_not_fit", "unknown")
 
@@ -168,24 +168,6 @@ def leaked_bytes(
 def explain_growth(sites: Sequence[Site], grown_bytes: float) -> bool:
     """Return whether these lines hold enough to be named. Stacks are not always recorded."""
     return sum(site.bytes for site in sites) >= _NAMED_SHARE * grown_bytes
-
-
-def leak_advice(site: Site | None, outside_pools: bool, retainer: Retainer | None = None) -> str:
-    if retainer:
-        return retention.fix_for(retainer)
-    if site and site.native:
-        return fix_for_site(site, place(site))
-    if site:
-        return f"Find what keeps a reference to the memory allocated at {place(site)}, and drop it."
-    if outside_pools:
-        return "Look for a native library, or its handles or plans, that is never told to free."
-    return "Look for what is allocated in every step or request and never freed."
-
-
-def place(site: Site) -> str:
-    if "/ipykernel_" in site.file:  # a temporary file with a made-up name
-        return f"line {site.line} of a notebook cell"
-    return f"{PurePosixPath(site.file).name}:{site.position}"
 
 
 def _unused_bytes(pool: Pool) -> int:
@@ -387,7 +369,7 @@ class _Diagnosis:
         site = sites[0] if sites and (not keeper or explain_growth(sites, self.leaked)) else None
         where = f" at {place(site)}" if site else " outside every pool" if outside else ""
         if keeper:
-            where += f", kept by {retention.name_of(keeper)}"
+            where += f", kept by {name_of(keeper)}"
         elif site and site.growth_bytes < _COUNTED_SHARE * self.leaked:
             where = f", {size(site.growth_bytes)} of it{where}"
         end = f"it reached {self._bound()}" if self.limit else "the card was full"

@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpumem_exporter.analysis.fixes import name_of
+from gpumem_exporter.analysis.retention import is_key_value_cache
 from gpumem_exporter.model.retainers import Contents, Input, Retainer
 from gpumem_exporter.model.units import size
-
-from .retention import is_key_value_cache, name_of
 
 PART_NAMES = {
     "parameters": "parameters",

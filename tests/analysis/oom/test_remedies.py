@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpumem_exporter.analysis.out_of_memory import Circumstances, Neighbour, explain
+from gpumem_exporter.analysis.oom.causes import Circumstances, Neighbour, explain
 from gpumem_exporter.model.pools import Pool
 from gpumem_exporter.model.probe_record import FailedAllocation, Record
 from gpumem_exporter.model.retainers import Contents, Input, Retainer

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpumem_exporter.analysis.advice import advise
-from gpumem_exporter.analysis.verdicts import judge
+from gpumem_exporter.analysis.verdicts.advice import advise
+from gpumem_exporter.analysis.verdicts.holders import judge
 from gpumem_exporter.model.hardware import Card
 from gpumem_exporter.model.snapshot import (
     Device,

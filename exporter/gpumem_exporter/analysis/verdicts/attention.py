@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, get_args
 
+from gpumem_exporter.analysis.activity import MIN_IDLE_BYTES
+from gpumem_exporter.analysis.findings.leaks import would_page
+from gpumem_exporter.analysis.fixes import PART_ADVICE, describe, leak_advice
 from gpumem_exporter.model.growth import Outlook
 from gpumem_exporter.model.hardware import Memory
 from gpumem_exporter.model.snapshot import (
@@ -21,23 +24,10 @@ from gpumem_exporter.model.snapshot import (
 )
 from gpumem_exporter.model.units import duration, size
 
-from .activity import MIN_IDLE_BYTES
 from .advice import Advice
 from .allocations import describe_owner
-from .findings.leaks import would_page
-from .out_of_memory import leak_advice
-from .ram_kills import PART_ADVICE
-from .retention import describe
-from .verdicts import (
-    Gpu,
-    PressingLeaks,
-    Row,
-    describe_fault,
-    describe_growth,
-    judge,
-    judge_cgroups,
-    judge_host_ram,
-)
+from .holders import Gpu, PressingLeaks, Row, describe_growth, judge, judge_cgroups, judge_host_ram
+from .wording import describe_fault
 
 # The most urgent first. An empty string is no concern.
 Concern = Literal[

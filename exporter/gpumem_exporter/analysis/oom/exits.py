@@ -9,30 +9,19 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from gpumem_exporter.analysis.growth import Detector
+from gpumem_exporter.analysis.growth.extent import whole_growth
+from gpumem_exporter.analysis.growth.history import History
 from gpumem_exporter.model.endings import Ending
-from gpumem_exporter.model.fullness import is_full
 from gpumem_exporter.model.growth import Finding
 from gpumem_exporter.model.hardware import Card, Memory, MemorySample
 from gpumem_exporter.model.probe_record import Record
-from gpumem_exporter.model.snapshot import Cgroup, Holding, Process
-from gpumem_exporter.model.units import size
+from gpumem_exporter.model.snapshot import Holding, Process
 
-from .growth import Detector
-from .growth.extent import whole_growth
-from .growth.history import History
-from .out_of_memory import (
-    Circumstances,
-    Explanation,
-    Neighbour,
-    card_was_full,
-    died_of_memory,
-    explain,
-)
-from .ram_kills import explain_ram_kill, judge_kill
+from .causes import Circumstances, Explanation, Neighbour, card_was_full, died_of_memory, explain
 
 _TEAR_DOWN_SECONDS = 5  # from a failed allocation until the driver has the memory back
 _SQUEEZED_SECONDS = 30  # an exit this soon after others filled the device is blamed on that
-_LAST_RAM_SECONDS = 60  # RAM that would be gone in this time was running out
 
 
 class Demand:
@@ -130,45 +119,6 @@ def explain_exit(
     facts = Circumstances(record, growth, outside_pools, used, total, free, neighbours)
     sites = [site for site in departure.last_seen.holding.leaking_sites if site.native]
     return explain(facts._replace(native_sites=sites))
-
-
-class Kills(NamedTuple):
-    """Whether the kernel's counts of kills for memory rose as a process ended. None is unknown."""
-
-    in_its_cgroup: bool | None
-    on_the_node: bool | None
-
-
-def explain_host_exit(
-    process: Process, cgroup: Cgroup | None, kills: Kills, ending: Ending | None
-) -> Explanation | None:
-    """Return why the kernel killed a process for want of host RAM, or None if it did not."""
-    limit, headroom = process.host_limit_bytes, process.host_headroom_bytes
-    outlooks = (cgroup.outlook if cgroup else None, process.host_outlook)
-    growth = next((each for each in outlooks if each and each.finding.trend == "growing"), None)
-    left = growth.seconds_left if growth else None
-    is_short = left is not None and left < _LAST_RAM_SECONDS
-    # A cgroup can vanish with its last process. The node's count is anybody's, so it can clear a
-    # process, but only adds to a suspicion.
-    counted = kills.in_its_cgroup
-    if counted is None and kills.on_the_node is False:
-        counted = False
-    if kills.on_the_node and limit and headroom is not None:
-        is_short |= left is not None or is_full(headroom, limit)
-    if not (kill := judge_kill(ending, counted, is_short)):
-        return None
-    own = process.host_memory_bytes or 0
-    has_workers = bool(cgroup and cgroup.held_bytes > 2 * own and process.ties.fork_pids)
-    lead = "The kernel killed it, or one of its workers, for host RAM."
-    if kill == "probable":
-        lead = "It ended just as its host RAM ran out."
-    under = f", under a limit of {size(limit)}" if limit else ""
-    held = (
-        f"its job or container held {size(cgroup.held_bytes)}" if cgroup else f"it held {size(own)}"
-    )
-    leaked = growth.finding.seen_bytes if growth else 0
-    why, part = f"{lead} When last seen, {held}{under}.", cgroup.grows_in if cgroup else None
-    return explain_ram_kill(why, kill == "certain", leaked, has_workers, part=part)
 
 
 def _final_growth(departure: Departure, record: Record | None) -> Finding | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from gpumem_exporter.analysis.verdicts import judge
+from gpumem_exporter.analysis.verdicts.holders import judge
 from gpumem_exporter.commands.demo.processes import (
     SimulatedOwner,
     SimulatedProcess,

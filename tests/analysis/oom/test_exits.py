@@ -5,8 +5,8 @@ import pytest
 from gpumem_exporter.analysis.account.history import DeviceSample, RunHistory
 from gpumem_exporter.analysis.account.judge import judge
 from gpumem_exporter.analysis.growth.extent import whole_growth
-from gpumem_exporter.analysis.oom_exits import Departure, Sighting, explain_exit
-from gpumem_exporter.analysis.out_of_memory import Neighbour, leaked_bytes
+from gpumem_exporter.analysis.oom.causes import Neighbour, leaked_bytes
+from gpumem_exporter.analysis.oom.exits import Departure, Sighting, explain_exit
 from gpumem_exporter.commands.demo.processes import RESEARCH, SimulatedProcess, in_session
 from gpumem_exporter.model.growth import Finding
 from gpumem_exporter.model.hardware import Memory, MemorySample

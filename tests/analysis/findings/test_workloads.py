@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from gpumem_exporter.analysis.findings.workloads import MOST_WORKLOADS, Workloads, workload_key
-from gpumem_exporter.analysis.recurrence import describe_again, ordinal
+from gpumem_exporter.analysis.verdicts.wording import describe_again, ordinal
 from gpumem_exporter.model.growth import Recurrence
 
 HOUR = 3600

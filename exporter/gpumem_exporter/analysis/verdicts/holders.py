@@ -1,17 +1,19 @@
 """A verdict and advice for each holder of memory, which every view and `check` share."""
 
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from gpumem_exporter.analysis.activity import waiting_ranks
+from gpumem_exporter.analysis.findings.leaks import is_pressing
+from gpumem_exporter.analysis.findings.stalls import Sign, Stall, find_stalls, stalled_pids
+from gpumem_exporter.analysis.findings.states import ProcessStanding, State, find_standings
+from gpumem_exporter.analysis.fixes import PART_NAMES, name_of, place
 from gpumem_exporter.model.growth import Outlook, Recurrence, Trend
 from gpumem_exporter.model.hardware import Card
 from gpumem_exporter.model.jobs import Job
 from gpumem_exporter.model.snapshot import (
     OTHER_PID,
-    Death,
     Device,
     Fault,
-    FaultKind,
     HolderKind,
     Holding,
     Leak,
@@ -19,11 +21,9 @@ from gpumem_exporter.model.snapshot import (
     Owner,
     Process,
     Snapshot,
-    Tenant,
 )
 from gpumem_exporter.model.units import duration, size
 
-from .activity import waiting_ranks
 from .advice import (
     FOR_A_STALLED_RANK,
     FOR_A_WAITING_RANK,
@@ -33,13 +33,7 @@ from .advice import (
     advise_for_cgroup,
     find_openers,
 )
-from .findings.leaks import is_pressing
-from .findings.stalls import Sign, Stall, find_stalls, stalled_pids
-from .findings.states import ProcessStanding, State, find_standings
-from .out_of_memory import place
-from .ram_kills import PART_NAMES
-from .recurrence import describe_again, describe_earlier, ordinal
-from .retention import name_of
+from .wording import OUTSIDE_POOLS, describe_again, describe_earlier, describe_tenants, ordinal
 
 Verdict = Literal[
     "orphaned",
@@ -56,11 +50,7 @@ Verdict = Literal[
     "unknown",
 ]
 
-SIMULATED_NOTICE = "SIMULATED: this is the demo's node. No GPU, process or user here is real."
-OUTSIDE_POOLS = "outside every pool: a native library's"
 _LEVELLED_OFF: tuple[Verdict, str] = "levelled_off", "grew, then levelled off"
-_SHOWN_DEATHS = 5
-_STALE_SECONDS = 3
 _ORPHANS: dict[OrphanReason, str] = {
     "owner_dead": "owner is dead",
     "zombie": "zombie",
@@ -68,11 +58,6 @@ _ORPHANS: dict[OrphanReason, str] = {
     "job_ended": "its job has ended",
     "container_gone": "its container is gone",
     "parent_died": "its parent died",
-}
-_FAULTS: dict[FaultKind, str] = {
-    "application": "an application fault",
-    "hardware": "a hardware fault",
-    "other": "the application, the driver or the hardware may be at fault",
 }
 
 
@@ -335,11 +320,6 @@ def _describe_stall(stall: Stall) -> str:
     return f"{lead}: it {'spins on little power' if stall.spins else 'waits while its job spins'}"
 
 
-def describe_fault(fault: Fault) -> str:
-    times = f" ({fault.xid.times} times)" if fault.xid.times > 1 else ""
-    return f"Xid {fault.xid.xid}{times}: {_FAULTS[fault.kind]}"
-
-
 def _note(device: Device) -> str:
     if loss := device.loss:
         after = f" after Xid {', '.join(map(str, loss.xids))}" if loss.xids else ""
@@ -357,55 +337,3 @@ def _note(device: Device) -> str:
         lead = f"Open in PID {suspects}." if suspects else f"Try: {find_openers(device.card)}"
         return f"{size(device.unattributed_bytes)} is charged to no process. {lead}"
     return "" if device.holdings else "No process holds memory."
-
-
-def recent_deaths(snapshot: Snapshot) -> list[Death]:
-    """Return the latest processes that ran out of memory, newest first."""
-    return list(reversed(snapshot.deaths[-_SHOWN_DEATHS:]))
-
-
-def describe_death(death: Death) -> str:
-    owner = death.owner
-    job = owner.job_id and f"job {owner.job_id}"
-    who = ", ".join(filter(None, (death.name, owner.user, job or owner.pod)))
-    ran_out = "ran out" if death.certain else "probably ran out"
-    where = f" on GPU {death.card.gpu}" if death.card else ""
-    what = f"PID {owner.pid} ({who}) {ran_out} of {death.memory}{where}"
-    if again := describe_again(death.recurrence):
-        what += f", {again}"
-    split = f" Filled by: {death.split}." if death.split else ""
-    return f"{what}. {death.why}{split} {death.advice}"
-
-
-def stale_notice(snapshot: Snapshot) -> str:
-    if (age := snapshot.reading_age_seconds or 0) < _STALE_SECONDS:
-        return ""
-    return f"Stale: the driver is slow, and these figures are {duration(age)} old."
-
-
-def notices(snapshot: Snapshot) -> list[str]:
-    """Return what a reader must know before trusting the snapshot."""
-    found = [SIMULATED_NOTICE if snapshot.simulated else "", stale_notice(snapshot)]
-    found += [f"Warning: {source.problem}" for source in snapshot.sources if source.problem]
-    if not snapshot.devices and not snapshot.failure:
-        found.append("The driver lists no GPU.")
-    return list(filter(None, found))
-
-
-def name_process(owner: Owner, program: str) -> str:
-    """Return "PID 7 (train.py), user ann"."""
-    name = f"PID {owner.pid} ({program})" if program else f"PID {owner.pid}"
-    return f"{name}, user {owner.user}" if owner.user else name
-
-
-def describe_tenants(tenants: Sequence[Tenant]) -> str:
-    """Return a sentence on who was on a GPU when it failed."""
-    if not tenants:
-        return "No process was seen on the GPU just before."
-    described = []
-    for owner, program, _, used_bytes in tenants:
-        pod = owner.pod and f"pod {owner.namespace}/{owner.pod}"
-        job = owner.job_id and f"job {owner.job_id}"
-        facts = (name_process(owner, program), pod, job, size(used_bytes) if used_bytes else "")
-        described.append(", ".join(filter(None, facts)))
-    return f"On the GPU just before: {'; '.join(described)}."

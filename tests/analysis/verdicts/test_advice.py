@@ -8,8 +8,8 @@ import time
 import psutil
 import pytest
 
-from gpumem_exporter.analysis.advice import advise
 from gpumem_exporter.analysis.merge import with_history
+from gpumem_exporter.analysis.verdicts.advice import advise
 from gpumem_exporter.model.hardware import Card
 from gpumem_exporter.model.snapshot import (
     Device,

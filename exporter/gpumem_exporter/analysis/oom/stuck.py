@@ -4,13 +4,13 @@ A server that takes the card at its start and waits looks the same afterwards. T
 in the past: this process was at work on much less memory, and stopped just as it filled the card.
 """
 
+from gpumem_exporter.analysis.activity import BARELY_USED_SECONDS
+from gpumem_exporter.analysis.growth.history import History
+from gpumem_exporter.analysis.growth.shapes import find_jump
 from gpumem_exporter.model.snapshot import Holding, Process
 from gpumem_exporter.model.units import size
 
-from .activity import BARELY_USED_SECONDS
-from .growth.history import History
-from .growth.shapes import find_jump
-from .out_of_memory import Explanation
+from .causes import Explanation
 
 # In the history's steps, which on a node are minutes.
 _QUIET_STEPS = 10

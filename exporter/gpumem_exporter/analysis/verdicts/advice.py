@@ -3,14 +3,13 @@
 import shlex
 from typing import NamedTuple
 
+from gpumem_exporter.analysis.activity import waiting_ranks
+from gpumem_exporter.analysis.findings.stalls import find_stalls, stalled_pids
+from gpumem_exporter.analysis.findings.states import ProcessStanding
 from gpumem_exporter.model.hardware import Card
 from gpumem_exporter.model.jobs import SCHEDULERS, array_task_name
 from gpumem_exporter.model.programs import is_notebook
 from gpumem_exporter.model.snapshot import OTHER_PID, Location, Process, Snapshot
-
-from .activity import waiting_ranks
-from .findings.stalls import find_stalls, stalled_pids
-from .findings.states import ProcessStanding
 
 # Processes that others depend on, by name. The kernel cuts a name at 15 characters.
 _SERVES_OTHERS = {

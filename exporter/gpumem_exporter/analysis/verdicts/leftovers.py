@@ -13,7 +13,8 @@ from gpumem_exporter.model.programs import DISPLAY_SERVERS
 from gpumem_exporter.model.snapshot import Process, Snapshot
 from gpumem_exporter.model.units import duration, size
 
-from .verdicts import Gpu, Row, describe_fault, judge
+from .holders import Gpu, Row, judge
+from .wording import describe_fault
 
 # The kernel cuts names at 15 characters. MPS serves every job, whichever user's name it runs under.
 _MPS = "nvidia-cuda-mps"

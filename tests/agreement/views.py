@@ -10,7 +10,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from gpumem_exporter.model.units import clock, duration
-from gpumem_exporter.render import node_json, node_json_parser, node_page, who_table
+from gpumem_exporter.render import node_json, node_page, who_table
 from tests.dashboards.grafana import View
 from tests.dashboards.history import epoch, fired
 from tests.support.exporter import run
@@ -73,7 +73,7 @@ def _of_exits(text, minute):
 
 
 def _as_who_gets_it(node, minute):
-    return node_json_parser.parse(node_json.render(node.snapshots[minute]).encode())
+    return node_json.parse(node_json.render(node.snapshots[minute]).encode())
 
 
 @view(*KINDS)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from gpumem_exporter.analysis.verdicts.advice import advise
-from gpumem_exporter.render import node_json_parser as report_parser
+from gpumem_exporter.render import node_json
 from tests.e2e.kubernetes_node import Cluster, daemon, kubectl, process_of, suspended, template
 from tests.support.standin import MIB
 from tests.support.tools import eventually
@@ -110,7 +110,7 @@ def test_the_exec_line_ends_the_process_and_spares_its_pod(cluster, driver, serv
     inside = int(scrape.labels("process_advice_info")["container_pid"])
     assert 1 < inside < 20
 
-    served = report_parser.parse(exporter.get("/api/v1/node").encode())
+    served = node_json.parse(exporter.get("/api/v1/node").encode())
     kernel = served.processes[pid]._replace(program="a.ipynb")
     words = shlex.split(advise(kernel, None, served.location).command)
     assert words[:7] == ["kubectl", "-n", cluster.name, "exec", "solo", "-c", "trainer"]

@@ -12,7 +12,6 @@ from gpumem_exporter.analysis.merge import with_history
 from gpumem_exporter.analysis.verdicts.leftovers import CheckScope, Outcome, find_leftovers
 from gpumem_exporter.render import metrics
 from gpumem_exporter.render import node_json as report
-from gpumem_exporter.render import node_json_parser as report_parser
 from tests.support.exporter import Scrape
 from tests.support.fast_node import GIB, FastNode
 from tests.support.tools import eventually
@@ -88,7 +87,7 @@ def test_an_engine_whose_program_dies_is_an_orphan_while_it_spins(members, minut
     fresh = FastNode()
     fresh.held = node.held
     fresh.wait(1)
-    served = report_parser.parse(report.render(node.snapshot).encode())
+    served = report.parse(report.render(node.snapshot).encode())
     assert with_history(fresh.snapshot, served).processes[engine].abandoned
 
 

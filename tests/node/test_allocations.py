@@ -23,7 +23,6 @@ from gpumem_exporter.model.snapshot import (
 from gpumem_exporter.node.allocations import AllocationTracker
 from gpumem_exporter.render import metrics, who_table
 from gpumem_exporter.render import node_json as report
-from gpumem_exporter.render import node_json_parser as report_parser
 from tests.support.exporter import Scrape
 
 WHOLE = Device(Card(0, "GPU-0"), holdings=())
@@ -124,7 +123,7 @@ def test_a_pod_keeps_the_user_of_its_first_process():
 def test_who_says_unused_only_where_it_can_tell(process, used):
     allocation = Allocation(JOB._replace(job_name="a\x1b[2Jb"), 0.25)
     served = tracker_of(Ledger({"GPU-0": [allocation]})).update(node(process))
-    snapshot = with_history(node(process), report_parser.parse(report.render(served).encode()))
+    snapshot = with_history(node(process), report.parse(report.render(served).encode()))
     whole, split, *_ = json.loads(report.render(snapshot))["gpus"]
     assert (whole["allocations"][0]["used"], split["allocations"]) == (used, None)
     ending = ", unused." if used is False else "."

@@ -5,7 +5,7 @@ import pytest
 from gpumem_exporter.analysis.findings.leaks import would_page
 from gpumem_exporter.commands.backtest.records import Moment, Thresholds
 from gpumem_exporter.commands.backtest.replay import replay
-from gpumem_exporter.render import metrics, node_json, node_json_parser, node_page, who_table
+from gpumem_exporter.render import metrics, node_json, node_page, who_table
 from gpumem_exporter.sources.host.cgroup import parse_cgroup, whole_cgroup
 from tests.support.exporter import Scrape
 from tests.support.ram_node import GIB, MIB, POD, RamNode, trainer
@@ -59,7 +59,7 @@ def test_every_view_shows_it_and_it_outlasts_a_restart(tmp_path):
     node, _ = play(tmp_path, shared=1)
     node.restart()
     snapshot = node.snapshot_at(MINUTES)
-    who = who_table.render(node_json_parser.parse(node_json.render(snapshot).encode()))
+    who = who_table.render(node_json.parse(node_json.render(snapshot).encode()))
     assert "whole container" in who
     for text in (who, node_page.render(snapshot, "node", node.tracker.leaks.past)):
         assert "in shared memory, such as /dev/shm; limit 48.0 GiB" in text

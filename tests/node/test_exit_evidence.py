@@ -4,7 +4,7 @@ import pytest
 
 from gpumem_exporter.analysis.verdicts.wording import describe_death
 from gpumem_exporter.commands.demo.processes import TRAINING, in_job
-from gpumem_exporter.render import node_json, node_json_parser, node_page
+from gpumem_exporter.render import node_json, node_page
 from gpumem_exporter.sources.host.cgroup import parse_cgroup
 from tests.support.ram_node import GIB, POD, RamNode, trainer
 
@@ -79,7 +79,7 @@ def test_the_cgroups_count_makes_one_certain_kill_that_every_view_takes(tmp_path
     assert (death.card, death.certain, death.owner.pid) == (None, True, 502)
     assert "more RAM" in death.advice
     assert "GPU" not in death.advice
-    assert node_json_parser.parse(node_json.render(snapshot).encode()).deaths == (death,)
+    assert node_json.parse(node_json.render(snapshot).encode()).deaths == (death,)
     assert "ran out of host RAM" in node_page.render(snapshot, "node")
     node.restart()
     assert node.snapshot_at(END + 1).deaths == (death,)

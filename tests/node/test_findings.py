@@ -19,7 +19,7 @@ from gpumem_exporter.commands.demo.processes import (
 )
 from gpumem_exporter.model.growth import STEADY, Outlook
 from gpumem_exporter.node import state
-from gpumem_exporter.render import metrics, node_json, node_json_parser, who_table
+from gpumem_exporter.render import metrics, node_json, who_table
 from tests.support.exporter import Scrape
 from tests.support.scripted import Script, ScriptedNode, job
 
@@ -232,7 +232,7 @@ def test_an_xids_class(numbers, classes):
 def test_check_tells_of_a_hardware_xid_but_it_is_no_leftover():
     served = ScriptedNode(Script(xids=[(1, 6, 48)])).play_until(2)
     fresh = ScriptedNode(Script()).snapshot_at(2)
-    merged = with_history(fresh, node_json_parser.parse(node_json.render(served).encode()))
+    merged = with_history(fresh, node_json.parse(node_json.render(served).encode()))
     (finding,) = find_leftovers(merged, CheckScope(["6"]))
     assert finding.outcome == Outcome.CLEAN
     assert finding.reason == "no leftovers on GPU 6 (but GPU 6 had Xid 48: a hardware fault)"

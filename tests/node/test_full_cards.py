@@ -7,7 +7,7 @@ from gpumem_exporter.analysis.verdicts.holders import judge
 from gpumem_exporter.analysis.verdicts.wording import describe_death
 from gpumem_exporter.commands.demo.processes import SERVING, SimulatedProcess, in_pod
 from gpumem_exporter.model.pools import Pool
-from gpumem_exporter.render import metrics, node_json, node_json_parser
+from gpumem_exporter.render import metrics, node_json
 from tests.support.exporter import Scrape
 from tests.support.scripted import Script, ScriptedNode
 
@@ -30,7 +30,7 @@ def scrape(snapshot):
 
 def row(snapshot):
     """Judge the snapshot as `who` does, from its JSON."""
-    (found,) = judge(node_json_parser.parse(node_json.render(snapshot).encode()))[0].rows
+    (found,) = judge(node_json.parse(node_json.render(snapshot).encode()))[0].rows
     return found
 
 

@@ -13,7 +13,6 @@ from gpumem_exporter.model.pools import Pool
 from gpumem_exporter.node.cpu_activity import ThreadWatch
 from gpumem_exporter.render import metrics
 from gpumem_exporter.render import node_json as report
-from gpumem_exporter.render import node_json_parser as report_parser
 from gpumem_exporter.sources.host.facts import CpuUse, Thread
 from gpumem_exporter.sources.host.threads import cpu_use
 from tests.support.exporter import Scrape
@@ -62,7 +61,7 @@ def test_a_server_that_the_driver_misses_is_barely_used(how, holder, node):
     assert (row.verdict, row.detail[:20]) == ("barely_used", "barely used: it runs")
     assert counts[2:] == sorted(set(counts[2:]))  # no rule finds the counter flat
     assert counts[-1] < 0.1
-    served = report_parser.parse(report.render(node.snapshot).encode())
+    served = report.parse(report.render(node.snapshot).encode())
     assert judge(served)[0].rows[0].verdict == "barely_used"
 
 

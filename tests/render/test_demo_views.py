@@ -12,7 +12,6 @@ from gpumem_exporter.commands.demo import scenario
 from gpumem_exporter.commands.demo.simulation import Simulation
 from gpumem_exporter.render import metrics
 from gpumem_exporter.render import node_json as report
-from gpumem_exporter.render import node_json_parser as report_parser
 from tests.support.exporter import Scrape, serving
 from tests.support.tools import tool
 
@@ -58,7 +57,7 @@ def test_the_demo_is_marked_in_every_view_and_passes_promtool(tmp_path):
 
 def test_the_report_survives_the_round_trip(simulation):
     text = report.render(simulation[0])
-    assert json.loads(report.render(report_parser.parse(text.encode()))) == json.loads(text)
+    assert json.loads(report.render(report.parse(text.encode()))) == json.loads(text)
     for bad in ("[]", "<html>", text.replace('"holder_pids": []', '"holder_pids": ["; reboot"]')):
         with pytest.raises(ValueError, match="not a gpumem-exporter"):
-            report_parser.parse(bad.encode())
+            report.parse(bad.encode())

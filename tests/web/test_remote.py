@@ -11,7 +11,6 @@ import pytest
 from gpumem_exporter.analysis.merge import same_node, unverified
 from gpumem_exporter.analysis.verdicts.holders import judge, judge_host_ram
 from gpumem_exporter.render import node_json as report
-from gpumem_exporter.render import node_json_parser as report_parser
 from gpumem_exporter.render import who_table
 from gpumem_exporter.sources.host.listeners import is_trusted, listeners
 from gpumem_exporter.web.remote import ask_exporter
@@ -60,9 +59,7 @@ def test_no_advice_is_built_from_an_unverified_reply(tmp_path):
     not_verified = unverified(served, "a stranger")
     assert any("kill" in command for command in advice(served))
     assert (
-        advice(not_verified)
-        == advice(report_parser.parse(report.render(not_verified).encode()))
-        == {""}
+        advice(not_verified) == advice(report.parse(report.render(not_verified).encode())) == {""}
     )
     assert "can't be verified (a stranger)" in who_table.render(not_verified)
     assert not unverified(served._replace(deaths=("any",)), "a stranger").deaths

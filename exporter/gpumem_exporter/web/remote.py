@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from gpumem_exporter.analysis.merge import unverified
 from gpumem_exporter.model.snapshot import Snapshot
 from gpumem_exporter.plumbing.flags import DEFAULT_PORT
-from gpumem_exporter.render import node_json_parser
+from gpumem_exporter.render import node_json
 from gpumem_exporter.sources.host.listeners import is_trusted, listeners
 
 _MAX_REPORT_BYTES = 64 * 2**20
@@ -47,9 +47,7 @@ def _ask(address: str, timeout: float, even_unverified: bool) -> Snapshot:
         if why_unverified and not even_unverified:
             raise ValueError(why_unverified)
         connection.request("GET", parts.path.rstrip("/").removesuffix("/metrics") + "/api/v1/node")
-        snapshot = node_json_parser.parse(
-            _body(connection.getresponse(), time.monotonic() + timeout)
-        )
+        snapshot = node_json.parse(_body(connection.getresponse(), time.monotonic() + timeout))
     return unverified(snapshot, why_unverified) if why_unverified else snapshot
 
 

@@ -23,7 +23,6 @@ from gpumem_exporter.model.snapshot import (
 )
 from gpumem_exporter.render import metrics, who_table
 from gpumem_exporter.render import node_json as report
-from gpumem_exporter.render import node_json_parser as report_parser
 from tests.support import standin
 from tests.support.exporter import Scrape, run
 from tests.support.tools import eventually
@@ -96,9 +95,9 @@ def test_a_long_command_is_never_cut():
 
 def test_a_reply_cannot_name_an_option_or_every_process():
     text = report.render(node_with(DEAD._replace(keeper_pids=(8,)), Location("-oProxyCommand=x")))
-    assert report_parser.parse(text.encode()).location.node == ""
+    assert report.parse(text.encode()).location.node == ""
     with pytest.raises(ValueError, match="not a gpumem-exporter"):
-        report_parser.parse(report.render(node_with(DEAD._replace(keeper_pids=(-1,)))).encode())
+        report.parse(report.render(node_with(DEAD._replace(keeper_pids=(-1,)))).encode())
 
 
 def test_who_believes_the_exporter_that_saw_the_pids_earlier_owner_die():

@@ -11,7 +11,10 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.inspect import BoolType, FloatType, IntType, StructType, type_info
 
+from gpumem_exporter.model.probe_record import Record
+from gpumem_exporter.sources.probe import parse
 from gpumem_exporter.sources.probe.parse import MAX_POOLS, MAX_SITES, parse_record
 from gpumem_exporter.sources.probe.reader import SLOT_BYTES, open_record
 from tests.support.exporter import WITHOUT_CAPABILITIES, environment
@@ -168,3 +171,25 @@ def test_retainers_are_bounded_and_unknown_words_get_plain_ones():
     assert (first.reason, first.trend) == ("reference", "steady")
     assert (sum(breakdown.values()), breakdown["optimizer"]) == (7, 7)
     assert parse_record(json.dumps({**GOOD, "retainers": [{"path": 1}]}).encode()) is None
+
+
+def test_no_field_of_the_model_escapes_the_limits():
+    """The reader takes its fields from the model, so a new text or list must be given a limit."""
+
+    def unlimited(struct):
+        for field in struct.fields:
+            options = getattr(field.type, "types", [field.type])
+            inner = getattr(options[0], "item_type", options[0])
+            is_limited = field.name in parse._CLEANERS or field.name in parse._FIELD_TYPES
+            if not (is_limited or isinstance(options[0], (IntType, FloatType, BoolType))):
+                yield field.name
+            if isinstance(inner, StructType):
+                yield from unlimited(inner)
+
+    assert list(unlimited(type_info(parse._schema(Record)))) == []
+
+
+def test_a_probe_cannot_speak_for_the_native_tracer():
+    failure = {"time": 1, "total_bytes": 9, "site": {"file": "a.py", "line": 1, "native": "<b>"}}
+    failure = parse_record(json.dumps(GOOD | {"failure": failure}).encode()).failure
+    assert (failure.total_bytes, failure.site.native) == (None, "")

@@ -1,30 +1,22 @@
-"""Turns a record's bytes into a Record. Any process can have written them, so all is checked."""
+"""Turns a record's bytes into a Record. Any process can have written them, so all is checked.
+
+A record is JSON with the model's own field names. msgspec checks it against a schema that is made
+from the model's types, with a limit on every number. Then `_CLEANERS` cuts its lists and texts
+short, so a list or text that is added to the model needs an entry there.
+"""
 
 import json
-from typing import Annotated
+from collections.abc import Callable
+from functools import cache, partial
+from types import UnionType
+from typing import Annotated, Any, get_args, get_origin
 
-from msgspec import Meta, Struct, ValidationError, convert
+from msgspec import NODEFAULT, Meta, Struct, ValidationError, convert, defstruct
 from msgspec.structs import asdict
 
-from gpumem_exporter.model.pools import Frame, Pool, Site
-from gpumem_exporter.model.probe_record import (
-    ENDINGS,
-    FRAMEWORKS,
-    CellLine,
-    FailedAllocation,
-    Record,
-)
-from gpumem_exporter.model.retainers import (
-    MEMORIES,
-    PARTS,
-    PHASES,
-    REASONS,
-    TRENDS,
-    Contents,
-    Input,
-    Retainer,
-    Walks,
-)
+from gpumem_exporter.model.pools import Frame, Pool
+from gpumem_exporter.model.probe_record import ENDINGS, FRAMEWORKS, Record
+from gpumem_exporter.model.retainers import MEMORIES, PARTS, PHASES, REASONS, TRENDS
 
 MAX_POOLS, MAX_SITES, MAX_SAMPLES, MAX_NOTES = 32, 5, 64, 4
 MAX_FRAMES, MAX_RETAINERS, MAX_INPUTS, MAX_DIMENSIONS = 24, 16, 8, 8
@@ -32,209 +24,107 @@ MAX_FRAMES, MAX_RETAINERS, MAX_INPUTS, MAX_DIMENSIONS = 24, 16, 8, 8
 _Count = Annotated[int, Meta(ge=0, le=2**56)]
 _Seconds = Annotated[float, Meta(ge=0, le=2**52)]
 _Shape = Annotated[tuple[_Count, ...], Meta(max_length=MAX_DIMENSIONS)]
-_Uuid = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{0,64}\Z")]
-_Framework = Annotated[str, Meta(pattern=rf"\A({'|'.join(FRAMEWORKS)})\Z")]
-_Ending = Annotated[str, Meta(pattern=rf"\A({'|'.join(ENDINGS)})\Z")]
+
+# Where the schema differs from the model. These fields are named alike in every kind of record.
+_TYPES: dict[object, object] = {int: _Count, float: _Seconds, Frame: tuple[str, _Count, str]}
+_FIELD_TYPES: dict[str, object] = {
+    "ending": Annotated[str, Meta(pattern=rf"\A({'|'.join(ENDINGS)})\Z")],
+    "framework": Annotated[str, Meta(pattern=rf"\A({'|'.join(FRAMEWORKS)}|)\Z")],
+    "gpu_uuid": Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{0,64}\Z")],
+    "lowest_bytes": _Count | None,
+    "shape": _Shape,
+    "usual_shape": _Shape | None,
+}
+_FIELD_DEFAULTS = {"ending": NODEFAULT, "pools": NODEFAULT, "gpu_uuid": "", "lowest_bytes": None}
+_NATIVE_TRACERS_FIELDS = ("native", "total_bytes")  # no probe may set these
 
 
 def parse_record(body: bytes) -> Record | None:
-    """None unless it is well formed. Unknown keys are ignored, and long lists are cut short."""
+    """Return None unless the record is well formed. Unknown keys are ignored."""
     try:
         # msgspec's own decoder refuses the lone surrogates of a file name that is not UTF-8.
-        record = convert(json.loads(body), _Record).to_model()
+        record: Record = _to_model(convert(json.loads(body), _schema(Record)))
     except (ValueError, ValidationError, RecursionError):
         return None
-    places = {(pool.framework, pool.device) for pool in record.pools}
+    places = {(pool.framework, pool.device) for pool in record.pools if pool.framework}
     return record if len(places) == len(record.pools) else None
 
 
-def _shorten(text: str, length: int) -> str:
+@cache
+def _schema(kind: Any) -> Any:
+    """Return the type that msgspec checks in place of one of the model's."""
+    if kind in _TYPES:
+        return _TYPES[kind]
+    if isinstance(kind, UnionType):
+        return _schema(get_args(kind)[0]) | None
+    if container := get_origin(kind):
+        return container[tuple(map(_schema, get_args(kind)))]
+    if not hasattr(kind, "_fields"):
+        return kind
+    # msgspec would read a NamedTuple from an array, and a record has objects.
+    defaults = kind._field_defaults | _FIELD_DEFAULTS
+    fields: list[Any] = [
+        (name, _FIELD_TYPES.get(name) or _schema(field_type), defaults.get(name, NODEFAULT))
+        for name, field_type in kind.__annotations__.items()
+        if name not in _NATIVE_TRACERS_FIELDS
+    ]
+    return defstruct(kind.__name__, fields, kw_only=True, namespace={"model": kind})
+
+
+def _to_model(checked: Any) -> Any:
+    if not isinstance(checked, Struct):  # a field's default
+        return checked
+    fields = asdict(checked)
+    for name in fields.keys() & _CLEANERS.keys():
+        fields[name] = _CLEANERS[name](fields[name])
+    return checked.model(**fields)  # type: ignore[attr-defined]
+
+
+def _shorten(length: int, text: str) -> str:
     return text[-length:].encode(errors="replace").decode()
 
 
-def _one_of(word: str, known: tuple[str, ...], otherwise: str) -> str:
+def _one_of(known: tuple[str, ...], otherwise: str) -> Callable[[str], str]:
     """A newer probe may know more words than this reader does."""
-    return word if word in known else otherwise
+    return lambda word: word if word in known else otherwise
 
 
-class _Site(Struct):
-    file: str
-    line: _Count
-    function: str = ""
-    bytes: _Count = 0
-    growth_bytes: _Count = 0
-    growing: bool = False
-    stack: tuple[tuple[str, _Count, str], ...] = ()
-
-    def to_model(self) -> Site:
-        file, function = _shorten(self.file, 512), _shorten(self.function, 128)
-        stack = tuple(
-            Frame(_shorten(path, 512) or None, line or None, _shorten(name, 128) or None)
-            for path, line, name in self.stack[:MAX_FRAMES]
-        )
-        return Site(**asdict(self))._replace(file=file, function=function, stack=stack)
+def _first(count: int, clean: Callable[[Any], object] = _to_model) -> Callable[[Any], object]:
+    return lambda items: tuple(map(clean, items[:count]))
 
 
-class _Retainer(Struct):
-    path: str
-    reason: str = "reference"
-    memory: str = "gpu"
-    bytes: _Count = 0
-    growth_bytes: _Count = 0
-    count: _Count = 0
-    growth_count: _Count = 0
-    trend: str = "steady"
-    gains: _Count = 0
-    first_gain_at: _Seconds | None = None
-    last_gain_at: _Seconds | None = None
-    capacity: _Count | None = None
-    container: str = ""
-    item: str = ""
-    viewed_bytes: _Count | None = None
-    part: str = "other"
-    file: str = ""
-    function: str = ""
-    in_library: bool = False
-    ended: bool = False
-    estimated: bool = False
-    gpu_uuid: _Uuid = ""
-    history: tuple[tuple[_Seconds, _Count, _Count], ...] = ()
-
-    def to_model(self) -> Retainer:
-        return Retainer(**asdict(self))._replace(
-            path=_shorten(self.path, 200),
-            reason=_one_of(self.reason, REASONS, "reference"),
-            memory=_one_of(self.memory, MEMORIES, "unknown"),
-            trend=_one_of(self.trend, TRENDS, "steady"),
-            part=_one_of(self.part, PARTS, "other"),
-            container=_shorten(self.container, 64),
-            item=_shorten(self.item, 64),
-            file=_shorten(self.file, 512),
-            function=_shorten(self.function, 128),
-            history=self.history[-MAX_SAMPLES:],
-        )
+def _frame(frame: tuple[str, int, str]) -> Frame:
+    file, line, function = frame
+    return Frame(_shorten(512, file) or None, line or None, _shorten(128, function) or None)
 
 
-class _Walks(Struct, frozen=True):
-    count: _Count = 0
-    last_at: _Seconds | None = None
-    stopped_short: bool = False
-    longest_pause_seconds: _Seconds = 0
+def _pool(checked: Struct) -> Pool:
+    pool: Pool = _to_model(checked)
+    return pool._replace(lowest_bytes=pool.live_bytes) if pool.lowest_bytes is None else pool
 
 
-class _Input(Struct):
-    path: str
-    shape: _Shape
-    usual_shape: _Shape | None = None
-    fed_to_model: bool = False
-
-    def to_model(self) -> Input:
-        return Input(**asdict(self))._replace(path=_shorten(self.path, 200))
-
-
-class _Contents(Struct):
-    time: _Seconds
-    breakdown: dict[str, _Count]
-    largest: tuple[_Retainer, ...] = ()
-    inputs: tuple[_Input, ...] = ()
-    phase: str = ""
-    optimizer: str = ""
-    parameter_type: str = ""
-    trainable_bytes: _Count = 0
-    graph_bytes: _Count = 0
-    model_training: bool | None = None
-    usual_peak_bytes: _Count | None = None
-    stopped_short: bool = False
-
-    def to_model(self) -> Contents:
-        return Contents(**asdict(self))._replace(
-            breakdown={part: self.breakdown.get(part, 0) for part in PARTS},
-            largest=tuple(each.to_model() for each in self.largest[:MAX_RETAINERS]),
-            inputs=tuple(each.to_model() for each in self.inputs[:MAX_INPUTS]),
-            phase=_one_of(self.phase, PHASES, ""),
-            optimizer=_shorten(self.optimizer, 64),
-            parameter_type=_shorten(self.parameter_type, 64),
-        )
-
-
-class _CellLine(Struct):
-    file: str
-    line: _Count
-    source: str
-    cell: _Count | None = None
-
-    def to_model(self) -> CellLine:
-        return CellLine(_shorten(self.file, 512), self.line, _shorten(self.source, 200), self.cell)
-
-
-class _Pool(Struct):
-    framework: _Framework
-    device: _Count
-    live_bytes: _Count
-    gpu_uuid: _Uuid = ""
-    lowest_bytes: _Count | None = None
-    peak_bytes: _Count = 0
-    reserved_bytes: _Count | None = None
-    limit_bytes: _Count | None = None
-    fragmented_bytes: _Count | None = None
-    allocations: _Count = 0
-    failures: _Count = 0
-    sites: tuple[_Site, ...] = ()
-    samples: tuple[tuple[_Seconds, _Count], ...] = ()
-    loaded_at: _Seconds | None = None
-    preallocated: bool = False
-
-    def to_model(self) -> Pool:
-        return Pool(**asdict(self))._replace(
-            lowest_bytes=self.live_bytes if self.lowest_bytes is None else self.lowest_bytes,
-            limit_bytes=self.limit_bytes or None,
-            sites=tuple(site.to_model() for site in self.sites[:MAX_SITES]),
-            samples=self.samples[:MAX_SAMPLES],
-        )
-
-
-class _Failure(Struct):
-    time: _Seconds
-    framework: Annotated[str, Meta(pattern=rf"\A({'|'.join(FRAMEWORKS)}|)\Z")] = ""
-    device: _Count | None = None
-    gpu_uuid: _Uuid = ""
-    requested_bytes: _Count | None = None
-    live_bytes: _Count | None = None
-    reserved_bytes: _Count | None = None
-    limit_bytes: _Count | None = None
-    free_bytes: _Count | None = None
-    site: _Site | None = None
-    waited_seconds: _Seconds = 0
-    worked_seconds: _Seconds | None = None
-    recoveries: _Count = 0
-    errors: _Count | None = None
-    contents: _Contents | None = None
-
-    def to_model(self) -> FailedAllocation:
-        return FailedAllocation(**asdict(self))._replace(
-            limit_bytes=self.limit_bytes or None,
-            site=self.site.to_model() if self.site else None,
-            contents=self.contents.to_model() if self.contents else None,
-        )
-
-
-class _Record(Struct):
-    time: _Seconds
-    ending: _Ending
-    pools: tuple[_Pool, ...]
-    failure: _Failure | None = None
-    recording: bool = False
-    notes: tuple[str, ...] = ()
-    retainers: tuple[_Retainer, ...] = ()
-    walks: _Walks = _Walks()
-    cell_lines: tuple[_CellLine, ...] = ()
-
-    def to_model(self) -> Record:
-        return Record(**asdict(self))._replace(
-            pools=tuple(pool.to_model() for pool in self.pools[:MAX_POOLS]),
-            failure=self.failure.to_model() if self.failure else None,
-            notes=tuple(_shorten(note, 200) for note in self.notes[:MAX_NOTES]),
-            retainers=tuple(each.to_model() for each in self.retainers[:MAX_RETAINERS]),
-            walks=Walks(**asdict(self.walks)),
-            cell_lines=tuple(each.to_model() for each in self.cell_lines[: 2 * MAX_SITES]),
-        )
+_CLEANERS: dict[str, Callable[[Any], object]] = {
+    "file": partial(_shorten, 512),
+    "path": partial(_shorten, 200),
+    "source": partial(_shorten, 200),
+    "function": partial(_shorten, 128),
+    **dict.fromkeys(("container", "item", "optimizer", "parameter_type"), partial(_shorten, 64)),
+    "reason": _one_of(REASONS, "reference"),
+    "memory": _one_of(MEMORIES, "unknown"),
+    "trend": _one_of(TRENDS, "steady"),
+    "part": _one_of(PARTS, "other"),
+    "phase": _one_of(PHASES, ""),
+    **dict.fromkeys(("failure", "site", "contents", "walks"), _to_model),
+    "pools": _first(MAX_POOLS, _pool),
+    "sites": _first(MAX_SITES),
+    "stack": _first(MAX_FRAMES, _frame),
+    "retainers": _first(MAX_RETAINERS),
+    "largest": _first(MAX_RETAINERS),
+    "inputs": _first(MAX_INPUTS),
+    "cell_lines": _first(2 * MAX_SITES),
+    "notes": _first(MAX_NOTES, partial(_shorten, 200)),
+    "samples": lambda samples: samples[:MAX_SAMPLES],
+    "history": lambda samples: samples[-MAX_SAMPLES:],
+    "breakdown": lambda sizes: {part: sizes.get(part, 0) for part in PARTS},
+    "limit_bytes": lambda limit: limit or None,
+}

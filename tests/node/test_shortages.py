@@ -50,15 +50,15 @@ def test_the_exporter_keeps_serving_when_no_thread_can_start(driver, serve, pupp
 def test_with_no_thread_and_a_blocked_read_the_rest_is_unknown(monkeypatch):
     release = threading.Event()
     reader = TimeLimitedReader(lambda key: key or release.wait(), timeout=0.05)
-    assert reader.read([0]) == {}
+    assert reader([0]) == {}
 
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    assert reader.read([1]) == {}
+    assert reader([1]) == {}
     release.set()
-    eventually(lambda: reader.read([1]) == {1: 1})
+    eventually(lambda: reader([1]) == {1: 1})
 
 
 @pytest.mark.parametrize(("shared", "hung_up"), [(True, 0), (False, 6)])

@@ -15,14 +15,15 @@ class _Host(Procfs):
     def __init__(self):
         super().__init__()
         self.skipped, self.cgroups, self.looks = 0, {}, []
+        self._real_credentials, self.credentials = self.credentials, self._placed
 
     def uptime(self):
         return super().uptime() + self.skipped
 
-    def credentials(self, pids):
+    def _placed(self, pids):
         return {
             pid: found._replace(placement=parse_cgroup(self.cgroups.get(pid, "0::/")))
-            for pid, found in super().credentials(pids).items()
+            for pid, found in self._real_credentials(pids).items()
         }
 
     def cpu_use(self, pid, thread_ids):

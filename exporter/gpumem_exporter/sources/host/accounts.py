@@ -38,7 +38,7 @@ class Accounts:
 
     def __init__(self, lookup: Lookup = system_lookup) -> None:
         self._lookup = lookup
-        self._reader = TimeLimitedReader(self._fetch, timeout=0.1, max_stuck=4)
+        self._look_up = TimeLimitedReader(self._fetch, timeout=0.1, max_stuck=4)
         self._names: dict[int, tuple[float, str]] = {}
         self._error = ""
         self.seconds = 0.0
@@ -49,12 +49,12 @@ class Accounts:
         for uid, (fetched, _) in self._names.copy().items():
             if began - fetched > _KEEP_SECONDS:
                 del self._names[uid]
-        self._reader.read([uid for uid in uids if uid not in self._names])
+        self._look_up([uid for uid in uids if uid not in self._names])
         self.seconds = time.monotonic() - began
         return {uid: self._names[uid][1] for uid in uids if uid in self._names}
 
     def problem(self) -> str:
-        if self._reader.stuck():
+        if self._look_up.stuck():
             return "looking up user names is slow; `user` is the uid until the answer comes"
         return self._error
 

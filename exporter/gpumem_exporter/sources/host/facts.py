@@ -20,7 +20,6 @@ class Stat(NamedTuple):
     session: int
     started: float  # seconds after boot
     resident_bytes: int
-    threads: int = 1
     forked_only: bool = False  # it never called exec, so it has all its parent's open files
     kernel_thread: bool = False
     ignores_hangup: bool = False  # as under nohup
@@ -93,35 +92,35 @@ class Host(Protocol):
     def pids(self) -> dict[int, int]:
         """Return every visible PID, with a number that changes when the PID is reused."""
 
-    def stats(self, pids: Iterable[int]) -> dict[int, Stat | None]:
+    def stats(self, pids: Iterable[int], /) -> dict[int, Stat | None]:
         """Return each process's state, or None for one that certainly does not exist."""
 
-    def credentials(self, pids: Iterable[int]) -> dict[int, Credentials]: ...
+    def credentials(self, pids: Iterable[int], /) -> dict[int, Credentials]: ...
 
-    def environments(self, pids: Iterable[int]) -> dict[int, dict[str, str]]:
-        """Return the variables that batch schedulers set, MPS's limit, and no others."""
+    def environments(self, pids: Iterable[int], /) -> dict[int, dict[str, str]]:
+        """Return the variables of batch schedulers and of MPS, and no others."""
 
-    def command_lines(self, pids: Iterable[int]) -> dict[int, str]: ...
+    def command_lines(self, pids: Iterable[int], /) -> dict[int, str]: ...
 
     def cpu_use(self, pid: int, thread_ids: Collection[int] | None) -> CpuUse | None:
         """Return a process's CPU time, with that of these threads, or of all if none is named."""
 
-    def programs(self, pids: Iterable[int]) -> dict[int, str]:
+    def programs(self, pids: Iterable[int], /) -> dict[int, str]:
         """Return the name of each process's script, module or notebook, without arguments."""
 
-    def gpu_files(self, pids: Iterable[int]) -> dict[int, GpuFiles]: ...
+    def gpu_files(self, pids: Iterable[int], /) -> dict[int, GpuFiles]: ...
 
-    def probes(self, pids: Iterable[int]) -> Mapping[int, Probe | None]:
+    def probes(self, pids: Iterable[int], /) -> Mapping[int, Probe | None]:
         """Open each process's probe record, or give None if it has none. The caller closes them."""
 
-    def traces(self, pids: Iterable[int]) -> Mapping[int, TraceReader | None]:
+    def traces(self, pids: Iterable[int], /) -> Mapping[int, TraceReader | None]:
         """Open each process's native trace, or give None if it has none. The caller closes them."""
 
     def memory(self) -> HostMemory | None: ...
 
     def memory_limits(self, placements: Iterable[Placement]) -> dict[Placement, MemoryLimit]: ...
 
-    def cgroup_use(self, cgroup: str) -> CgroupUse | None:
+    def cgroup_use(self, cgroup: str, /) -> CgroupUse | None:
         """`cgroup` is a path like `Placement.memory_cgroup`."""
 
     def oom_kills(self, cgroup: str | None) -> int | None:

@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,14 +10,13 @@ import psutil
 
 from gpumem_exporter.model.programs import KERNEL, notebook_name, program_name
 from gpumem_exporter.model.snapshot import HostMemory
-from gpumem_exporter.sources.native.reader import TraceReader, open_trace
-from gpumem_exporter.sources.probe.reader import RecordReader, open_record
+from gpumem_exporter.sources.native.reader import open_trace
+from gpumem_exporter.sources.probe.reader import open_record
 
 from .blocking import TimeLimitedReader
-from .cgroup import Placement, parse_cgroup
-from .facts import CgroupUse, Credentials, GpuFiles, MemoryLimit, Stat
+from .cgroup import parse_cgroup
+from .facts import Credentials, GpuFiles, Stat
 from .limits import CgroupLimits
-from .mps import LIMIT_VARIABLE
 from .ram import count_kernel_kills
 from .threads import cpu_use
 
@@ -26,7 +24,7 @@ _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's PROC_PID_INIT_INO
 _PF_FORKNOEXEC, _PF_KTHREAD = 0x40, 0x200000
-_BATCH_PREFIXES = ("SLURM_", "SLURMD_", "PBS_", "LSB_", "CUDA_VISIBLE_DEVICES", "CUDA_MPS_ACTIVE_")
+_KEPT_VARIABLES = ("SLURM_", "SLURMD_", "PBS_", "LSB_", "CUDA_VISIBLE_DEVICES", "CUDA_MPS_")
 _CONTAINER_PID = re.compile(r"^NSpid:\t\d+\t(\d+)", re.MULTILINE)
 _GPU_FILE = re.compile(r"/dev/nvidia(\d+)(?: \(deleted\))?$")
 
@@ -72,7 +70,6 @@ def _parse_stat(text: str) -> Stat:
         session=int(fields[3]),
         started=int(fields[19]) / _TICKS_PER_SECOND,
         resident_bytes=int(fields[21]) * _PAGE_BYTES,
-        threads=int(fields[17]),
         forked_only=bool(flags & _PF_FORKNOEXEC),
         kernel_thread=bool(flags & _PF_KTHREAD),
         ignores_hangup=bool(int(fields[30]) & 1),  # the lowest bit is SIGHUP's
@@ -112,7 +109,7 @@ def _environment(pid: int) -> dict[str, str]:
     return {
         name: os.fsencode(value).decode(errors="replace")
         for name, value in _live_thread(pid).environ().items()
-        if name.startswith(_BATCH_PREFIXES) or name == LIMIT_VARIABLE
+        if name.startswith(_KEPT_VARIABLES)
     }
 
 
@@ -162,18 +159,19 @@ class Procfs:
     cpu_use = staticmethod(cpu_use)
 
     def __init__(self, cgroupfs: Path = Path("/sys/fs/cgroup")) -> None:
-        self._limits = CgroupLimits(cgroupfs)
         self.in_host_pid_namespace = os.stat("/proc/self/ns/pid").st_ino == _HOST_PID_NAMESPACE
         self.boot_id = _boot_id()
         # Each file has its own reader, since a process with a locked memory map blocks only some.
-        self._stats = TimeLimitedReader(_stat)
-        self._credentials = TimeLimitedReader(_credentials)
-        self._environments = TimeLimitedReader(_environment, timeout=0.2)
-        self._command_lines = TimeLimitedReader(_command_line, timeout=0.2)
-        self._programs = TimeLimitedReader(_program, timeout=0.2)
-        self._gpu_files = TimeLimitedReader(_gpu_files, timeout=0.2)
-        self._probes = TimeLimitedReader(open_record, timeout=0.2)
-        self._traces = TimeLimitedReader(open_trace, timeout=0.2)
+        self.stats = TimeLimitedReader(_stat, timeout=0.4)
+        self.credentials = TimeLimitedReader(_credentials, timeout=0.4)
+        self.environments = TimeLimitedReader(_environment)
+        self.command_lines = TimeLimitedReader(_command_line)
+        self.programs = TimeLimitedReader(_program)
+        self.gpu_files = TimeLimitedReader(_gpu_files)
+        self.probes = TimeLimitedReader(open_record)
+        self.traces = TimeLimitedReader(open_trace)
+        self._cgroups = CgroupLimits(cgroupfs)
+        self.memory_limits, self.cgroup_use = self._cgroups.read, self._cgroups.use
 
     def uptime(self) -> float:
         return time.clock_gettime(time.CLOCK_BOOTTIME)
@@ -188,30 +186,6 @@ class Procfs:
         with os.scandir("/proc") as entries:
             return {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
 
-    def stats(self, pids: Iterable[int]) -> dict[int, Stat | None]:
-        return self._stats.read(pids)
-
-    def credentials(self, pids: Iterable[int]) -> dict[int, Credentials]:
-        return self._credentials.read(pids)
-
-    def environments(self, pids: Iterable[int]) -> dict[int, dict[str, str]]:
-        return self._environments.read(pids)
-
-    def command_lines(self, pids: Iterable[int]) -> dict[int, str]:
-        return self._command_lines.read(pids)
-
-    def programs(self, pids: Iterable[int]) -> dict[int, str]:
-        return self._programs.read(pids)
-
-    def gpu_files(self, pids: Iterable[int]) -> dict[int, GpuFiles]:
-        return self._gpu_files.read(pids)
-
-    def probes(self, pids: Iterable[int]) -> dict[int, RecordReader | None]:
-        return self._probes.read(pids)
-
-    def traces(self, pids: Iterable[int]) -> dict[int, TraceReader | None]:
-        return self._traces.read(pids)
-
     def memory(self) -> HostMemory | None:
         try:
             memory = psutil.virtual_memory()
@@ -219,16 +193,10 @@ class Procfs:
             return None
         return HostMemory(memory.total, memory.available)
 
-    def memory_limits(self, placements: Iterable[Placement]) -> dict[Placement, MemoryLimit]:
-        return self._limits.read(placements)
-
-    def cgroup_use(self, cgroup: str) -> CgroupUse | None:
-        return self._limits.use(cgroup)
-
     def oom_kills(self, cgroup: str | None) -> int | None:
-        return count_kernel_kills() if cgroup is None else self._limits.oom_kills(cgroup)
+        return count_kernel_kills() if cgroup is None else self._cgroups.oom_kills(cgroup)
 
     def problem(self) -> str:
-        readers = (self._stats, self._credentials, self._environments, self._command_lines)
-        stuck = sorted(pid for reader in (*readers, self._gpu_files) for pid in reader.stuck())
+        readers = (self.stats, self.credentials, self.environments, self.command_lines)
+        stuck = sorted(pid for reader in (*readers, self.gpu_files) for pid in reader.stuck())
         return f"reading /proc/{stuck[0]} blocks; that process may be stuck" if stuck else ""

@@ -59,19 +59,19 @@ class KubeletAllocations:
     def read(self, devices: Sequence[Device]) -> Ledger | None:
         if not self._has_kubelet:
             return None
-        answer = self._answer
-        if not answer or time.monotonic() - answer[1] > OLDEST_ANSWER_SECONDS:
+        listing, answered_at = self._answer or (None, 0.0)
+        if not listing or time.monotonic() - answered_at > OLDEST_ANSWER_SECONDS:
             problem = self._problem or "the kubelet's last answer is too old"
             return Ledger({}, (), self._seconds, f"pods' GPUs are unknown: {problem}")
-        if answer[0].listed and not answer[0].pods:
+        if listing.listed and not listing.pods:
             problem = "pods' GPUs are unknown until the API server has listed this node's pods"
             return Ledger({}, (), self._seconds, problem)
         from .pod_ledger import build_ledger
 
         live = frozenset(uid for uid, pod in self._pods.all().items() if pod.needs.is_active)
-        inputs = answer[1], live, [(d.card, d.instance, bool(d.memory)) for d in devices]
+        inputs = answered_at, live, [(d.card, d.instance, bool(d.memory)) for d in devices]
         if not self._ledger or self._ledger[0] != inputs:
-            self._ledger = inputs, build_ledger(answer[0], devices, live)
+            self._ledger = inputs, build_ledger(listing, devices, live)
         return self._ledger[1]._replace(seconds=self._seconds)
 
     def _look_for_a_kubelet(self) -> None:
@@ -94,17 +94,16 @@ class KubeletAllocations:
 
     def _ask(self) -> "Listing":
         from .pod_ledger import Listing
-        from .pod_resources import PodResources
+        from .pod_resources import list_offered, list_pods
 
-        kubelet = PodResources(self._socket)
         pods = self._pods.all()  # first: a name must not be taken for a pod that came after
-        listed = kubelet.pods()
+        listed = list_pods(self._socket)
         claims = self._claims.read(pods)
         containers = (container for pod in listed for container in pod.containers)
         drivers = {device.driver for container in containers for device in container.from_claims}
         drivers |= {device.driver for devices in claims.values() for device in devices}
         self._has_dra |= DRA_DRIVER in drivers
-        return Listing(listed, kubelet.offered(), pods, claims, self._has_dra)
+        return Listing(listed, list_offered(self._socket), pods, claims, self._has_dra)
 
 
 class _ClaimReader:

@@ -81,57 +81,56 @@ def message_types(messages: Mapping[str, Mapping[int, str]]) -> dict[str, Any]:
 TYPES = message_types(_MESSAGES)
 
 
-class PodResources:
-    def __init__(self, socket: Path) -> None:
-        self._socket = socket
+def list_pods(socket: Path) -> list[ListedPod]:
+    """List the pods and their devices. Init containers are missing, except for sidecars."""
+    return [
+        ListedPod(pod.namespace, pod.name, [_container(each) for each in pod.containers])
+        for pod in _call(socket, "List", "Pods").pods
+    ]
 
-    def pods(self) -> list[ListedPod]:
-        """List the pods and their devices. Init containers are missing, except for sidecars."""
-        return [
-            ListedPod(pod.namespace, pod.name, [_container(each) for each in pod.containers])
-            for pod in self._call("List", "Pods").pods
-        ]
 
-    def offered(self) -> list[PluginDevice] | None:
-        """List the device plugins' healthy GPUs, given or not. None if the kubelet never will."""
+def list_offered(socket: Path) -> list[PluginDevice] | None:
+    """List the device plugins' healthy GPUs, given or not. None if the kubelet never will."""
+    try:
+        return _plugin_devices(_call(socket, "GetAllocatableResources", "Offer").devices)
+    except _TransientError:
+        raise
+    except KubeletError:
+        return None
+
+
+def _call(socket: Path, method: str, reply_type: str) -> Any:
+    options = {
+        "grpc.max_receive_message_length": LARGEST_REPLY_MIB * 2**20,
+        "grpc.default_authority": "localhost",  # Go's server refuses a path as the host
+        "grpc.enable_http_proxy": 0,
+    }
+    # A channel for each call: a kept one would back off for minutes after a kubelet's restart.
+    with grpc.insecure_channel(f"unix:{socket}", list(options.items())) as channel:
         try:
-            return _plugin_devices(self._call("GetAllocatableResources", "Offer").devices)
-        except _TransientError:
-            raise
-        except KubeletError:
-            return None
+            call = channel.unary_unary(f"/v1.PodResourcesLister/{method}")
+            return TYPES[reply_type].FromString(call(b"", timeout=TIMEOUT_SECONDS))
+        except grpc.RpcError as error:
+            raise _explain(socket, error.code(), error.details() or "") from None
+        except message.DecodeError:
+            raise KubeletError("the kubelet's reply makes no sense") from None
 
-    def _call(self, method: str, reply_type: str) -> Any:
-        options = {
-            "grpc.max_receive_message_length": LARGEST_REPLY_MIB * 2**20,
-            "grpc.default_authority": "localhost",  # Go's server refuses a path as the host
-            "grpc.enable_http_proxy": 0,
-        }
-        # A channel for each call: a kept one would back off for minutes after a kubelet's restart.
-        with grpc.insecure_channel(f"unix:{self._socket}", list(options.items())) as channel:
-            try:
-                call = channel.unary_unary(f"/v1.PodResourcesLister/{method}")
-                return TYPES[reply_type].FromString(call(b"", timeout=TIMEOUT_SECONDS))
-            except grpc.RpcError as error:
-                raise self._explain(error.code(), error.details() or "") from None
-            except message.DecodeError:
-                raise KubeletError("the kubelet's reply makes no sense") from None
 
-    def _explain(self, code: grpc.StatusCode, details: str) -> KubeletError:
-        match code.name:
-            case "RESOURCE_EXHAUSTED" if "larger than max" in details:
-                return KubeletError(f"the kubelet's reply is over {LARGEST_REPLY_MIB} MiB")
-            case "RESOURCE_EXHAUSTED":
-                return _TransientError("the kubelet is throttling its clients")
-            case "DEADLINE_EXCEEDED":
-                return _TransientError(f"the kubelet did not answer in {TIMEOUT_SECONDS} s")
-            case "UNAVAILABLE" if "Permission denied" in details:
-                return KubeletError(f"only root may open {self._socket}")
-            case "UNAVAILABLE":
-                return _TransientError(f"no kubelet listens at {self._socket}")
-            case "UNIMPLEMENTED":
-                return KubeletError(f"{self._socket} is not the kubelet's pod-resources socket")
-        return KubeletError(f"the kubelet answered {code.name}: {details[:200]!r}")
+def _explain(socket: Path, code: grpc.StatusCode, details: str) -> KubeletError:
+    match code.name:
+        case "RESOURCE_EXHAUSTED" if "larger than max" in details:
+            return KubeletError(f"the kubelet's reply is over {LARGEST_REPLY_MIB} MiB")
+        case "RESOURCE_EXHAUSTED":
+            return _TransientError("the kubelet is throttling its clients")
+        case "DEADLINE_EXCEEDED":
+            return _TransientError(f"the kubelet did not answer in {TIMEOUT_SECONDS} s")
+        case "UNAVAILABLE" if "Permission denied" in details:
+            return KubeletError(f"only root may open {socket}")
+        case "UNAVAILABLE":
+            return _TransientError(f"no kubelet listens at {socket}")
+        case "UNIMPLEMENTED":
+            return KubeletError(f"{socket} is not the kubelet's pod-resources socket")
+    return KubeletError(f"the kubelet answered {code.name}: {details[:200]!r}")
 
 
 def _container(container: Any) -> ContainerDevices:

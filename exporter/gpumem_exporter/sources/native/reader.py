@@ -100,9 +100,9 @@ class TraceReader:
         os.close(self._file)
 
 
-def open_trace(pid: int, proc: str = "/proc") -> TraceReader | None:
+def open_trace(pid: int) -> TraceReader | None:
     """None if the process has no trace, or is gone. PermissionError if we may not look."""
-    found = open_memfd(pid, "gpumem-trace", TRACE_BYTES, proc)
+    found = open_memfd(pid, "gpumem-trace", TRACE_BYTES)
     return TraceReader(*found) if found else None
 
 

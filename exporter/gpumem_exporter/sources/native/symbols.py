@@ -50,8 +50,8 @@ class NameRequest:
 class Symbolizer:
     """Answers requests one at a time, on a thread that starts with the first."""
 
-    def __init__(self, trust: Trust, proc: str = "/proc") -> None:
-        self._trust, self._proc = trust, proc
+    def __init__(self, trust: Trust) -> None:
+        self._trust = trust
         self._requests: queue.SimpleQueue[NameRequest] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self.has_tools = bool(shutil.which("addr2line") and shutil.which("nm"))
@@ -74,7 +74,7 @@ class Symbolizer:
             request.done.set()
 
     def _answer(self, request: NameRequest) -> Names:
-        task = {"process": f"{self._proc}/{request.pid}", "addresses": request.addresses}
+        task = {"process": f"/proc/{request.pid}", "addresses": request.addresses}
         # Not `subprocess.run`, whose wait has no limit if the worker is stuck on a file system.
         worker = subprocess.Popen(
             [sys.executable, "-I", "-S", _WORKER],

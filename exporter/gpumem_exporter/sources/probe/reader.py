@@ -62,21 +62,21 @@ class RecordReader:
         os.close(self._file)
 
 
-def open_record(pid: int, proc: str = "/proc") -> RecordReader | None:
+def open_record(pid: int) -> RecordReader | None:
     """None if the process has no probe, or is gone. PermissionError if we may not look."""
-    found = open_memfd(pid, "gpumem-probe", 2 * SLOT_BYTES, proc)
+    found = open_memfd(pid, "gpumem-probe", 2 * SLOT_BYTES)
     return RecordReader(found[0]) if found else None
 
 
-def open_memfd(pid: int, name: str, size: int, proc: str) -> tuple[int, str] | None:
+def open_memfd(pid: int, name: str, size: int) -> tuple[int, str] | None:
     """Open a process's sealed memfd "NAME:PID". Return the descriptor, and its link under /proc."""
     start = f"/memfd:{name}:"
     try:
-        with os.scandir(f"{proc}/{pid}/fd") as files:
+        with os.scandir(f"/proc/{pid}/fd") as files:
             paths = [file.path for file in islice(files, _MAX_FILES_SEARCHED)]
         candidates = [path for path in paths if _link(path).startswith(start)]
         for path in candidates[:_MAX_CANDIDATES]:
-            if (file := open_if_memfd(path, f"{start}{_own_pid(pid, proc)}", size)) is not None:
+            if (file := open_if_memfd(path, f"{start}{_own_pid(pid)}", size)) is not None:
                 return file, path
     except PermissionError:
         raise
@@ -94,9 +94,9 @@ def _link(path: str) -> str:
         return ""
 
 
-def _own_pid(pid: int, proc: str) -> int:
+def _own_pid(pid: int) -> int:
     """What the process calls itself, which differs in a container."""
-    with open(f"{proc}/{pid}/status", "rb") as status:
+    with open(f"/proc/{pid}/status", "rb") as status:
         match = re.search(rb"^NSpid:.*\s(\d+)$", status.read(), re.MULTILINE)
     return int(match[1]) if match else pid
 

@@ -70,7 +70,7 @@ class SlurmConf:
     def refresh(self) -> None:
         if (now := time.monotonic()) >= self._due:
             self._due = now + _REREAD_SECONDS
-            self._reader.read([0])
+            self._reader([0])
 
     def gpu_order(self, devices: Sequence[Device]) -> Sequence[str]:
         """Return a name for each of Slurm's GPU numbers, or nothing if the order is unknown."""

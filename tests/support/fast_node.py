@@ -5,8 +5,9 @@ from gpumem_exporter.config import Config
 from gpumem_exporter.model.hardware import Card, Memory
 from gpumem_exporter.model.readings import Context, DeviceReading, Reading
 from gpumem_exporter.node.tracker import Tracker
+from gpumem_exporter.sources.host.blocking import TimeLimitedReader
 from gpumem_exporter.sources.host.cgroup import parse_cgroup
-from gpumem_exporter.sources.host.procfs import Procfs
+from gpumem_exporter.sources.host.procfs import Procfs, _credentials
 
 GIB = 2**30
 
@@ -15,16 +16,13 @@ class _Host(Procfs):
     def __init__(self):
         super().__init__()
         self.skipped, self.cgroups, self.looks = 0, {}, []
-        self._real_credentials, self.credentials = self.credentials, self._placed
+        self.credentials = TimeLimitedReader(self._credentials_of, timeout=0.4)
 
     def uptime(self):
         return super().uptime() + self.skipped
 
-    def _placed(self, pids):
-        return {
-            pid: found._replace(placement=parse_cgroup(self.cgroups.get(pid, "0::/")))
-            for pid, found in self._real_credentials(pids).items()
-        }
+    def _credentials_of(self, pid):
+        return _credentials(pid)._replace(placement=parse_cgroup(self.cgroups.get(pid, "0::/")))
 
     def cpu_use(self, pid, thread_ids):
         self.looks.append((pid, thread_ids))

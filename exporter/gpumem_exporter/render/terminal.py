@@ -4,7 +4,9 @@ A `str` that is printed, or put in a table, is one line of plain text: it is not
 its control characters, newlines included, are replaced.
 """
 
+import errno
 import io
+import os
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TextIO
@@ -38,7 +40,7 @@ class Terminal(Console):
 
     def on_broken_pipe(self) -> None:
         """Raise as print() does. rich would exit with status 1, in place of the command's own."""
-        raise BrokenPipeError
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
 
 
 def styled(text: str, style: str = "") -> Text:

@@ -1,12 +1,18 @@
 """How a notification is printed."""
 
+import io
+import os
+import pty
+import sys
 from datetime import datetime
 
 import msgspec
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpumem_exporter.commands.stack.console import Notification, Style, render
+from gpumem_exporter.commands.stack.console import Console, Notification, render
+from gpumem_exporter.model.errors import UsageError
 
 NOON = datetime(2030, 1, 2, 12)
 
@@ -22,7 +28,7 @@ def alert(summary, status="firing", minute=0, **annotations):
 
 def ticket(*alerts, width=None):
     body = {"receiver": "gpumem-ticket", "alerts": alerts}
-    return render(msgspec.convert(body, Notification), NOON, Style(width))
+    return render(msgspec.convert(body, Notification), NOON, width).plain
 
 
 def test_the_newest_alert_is_given_in_full_and_the_others_in_a_line():
@@ -54,6 +60,32 @@ def test_a_command_is_never_broken_over_lines():
     command = "`kill 33001 && kill -CONT 33001`"
     lines = ticket(alert("x", action=f"To free the memory: {command} there"), width=30).split("\n")
     assert command in map(str.strip, lines)
+
+
+@pytest.mark.parametrize(("term", "is_coloured"), [("xterm", True), ("dumb", False)])
+def test_a_page_is_red_on_a_terminal_that_has_colours(term, is_coloured, monkeypatch):
+    monkeypatch.setenv("TERM", term)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    body = {"receiver": "gpumem-page", "alerts": [alert("[bold]x")]}
+    screen, device = pty.openpty()
+    with open(screen) as printed, open(device, "w") as terminal:
+        monkeypatch.setattr(sys, "stdout", terminal)
+        console = Console()
+        console.notify(msgspec.convert(body, Notification))
+        console.flush()
+        heading, *rows = iter(printed.readline, "\n")
+    assert heading.endswith("  \x1b[1;31mPAGE  GPUIdleHolder\x1b[0m\n") == is_coloured
+    assert ("\x1b" in heading) == is_coloured
+    assert rows == ["  What     [bold]x\n"]
+
+
+def test_a_closed_pipe_is_named(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb", buffering=0) as pipe:
+        monkeypatch.setattr(sys, "stderr", io.TextIOWrapper(pipe, write_through=True))
+        with pytest.raises(UsageError, match="can't print: Broken pipe"):
+            Console().tell_now("lost")
 
 
 @given(st.text(), st.none() | st.integers(1, 120))

@@ -1,20 +1,20 @@
 """What the stack prints: notifications on standard output, and all else on standard error."""
 
-import os
 import queue
 import re
-import shutil
 import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
-from typing import Annotated, NamedTuple, TextIO
+from typing import Annotated, TextIO
 
 import msgspec
+from rich.text import Text
 
 from gpumem_exporter.model.errors import UsageError
 from gpumem_exporter.model.text import printable
+from gpumem_exporter.render.terminal import Terminal, styled
 
 SIMULATED_PREFIX = "SIMULATED: "
 _SIMULATED = "SIMULATED: no GPU, process or user here is real, so run no command but `who`."
@@ -29,7 +29,7 @@ _ANNOTATIONS_BY_ROW = {
 _TIME_LEFT = re.compile(r": out of memory [^:]*$")  # it no longer holds once an alert has ended
 _MAX_SUMMARIES = 5
 _MAX_WIDTH = 100
-_COLOURS = {"PAGE": "1;31", "TICKET": "1;33", "RESOLVED": "1;32"}
+_STYLES = {"PAGE": "bold red", "TICKET": "bold yellow", "RESOLVED": "bold green"}
 _NO_BREAK = "\N{NO-BREAK SPACE}"  # `printable` removes these, so any in the text are ours
 
 
@@ -52,31 +52,22 @@ class Notification(msgspec.Struct):
     alerts: Annotated[list[Alert], msgspec.Meta(min_length=1)]
 
 
-class Style(NamedTuple):
-    width: int | None = None  # None leaves each row on one line, for a log
-    colour: bool = False
-
-
 class Console:
     """Any thread may add text. The main thread prints it, and so learns when printing fails."""
 
     def __init__(self) -> None:
-        self._waiting: queue.SimpleQueue[tuple[TextIO, str]] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[TextIO, Text]] = queue.SimpleQueue()
 
     def tell(self, line: str) -> None:
-        self._waiting.put((sys.stderr, printable(line)))
+        self._waiting.put((sys.stderr, styled(line)))
 
     def tell_now(self, line: str) -> None:
         self.tell(line)
         self.flush()
 
     def notify(self, notification: Notification) -> None:
-        style = Style()
-        if sys.stdout.isatty():
-            width = min(shutil.get_terminal_size().columns, _MAX_WIDTH)
-            plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-            style = Style(width, colour=not plain)
-        self._waiting.put((sys.stdout, render(notification, datetime.now(), style)))
+        width = min(Terminal().width, _MAX_WIDTH) if sys.stdout.isatty() else None
+        self._waiting.put((sys.stdout, render(notification, datetime.now(), width)))
 
     def flush(self, wait_seconds: float = 0) -> None:
         """Print all that has been added. If there is nothing, wait this long for something."""
@@ -85,30 +76,29 @@ class Console:
                 stream, text = self._waiting.get(timeout=wait_seconds)
                 wait_seconds = 0
                 try:
-                    print(text, file=stream, flush=True)
+                    Terminal(stream).print(text, soft_wrap=True)
                 except OSError as error:
                     raise UsageError(f"the stack can't print: {error.strerror}") from error
 
 
-def render(notification: Notification, now: datetime, style: Style) -> str:
-    """Show the newest alert in full, and the others in a line each: a job's ranks say the same."""
+def render(notification: Notification, now: datetime, width: int | None) -> Text:
+    """Show the newest alert in full, and the others in a line each: a job's ranks say the same.
+
+    Without a `width`, each row stays on one line, for a log.
+    """
     firing = [alert for alert in notification.alerts if alert.status == "firing"]
     firing.sort(key=lambda alert: alert.starts_at, reverse=True)
     resolved = [alert for alert in notification.alerts if alert.status != "firing"]
     first = (firing or resolved)[0]
     kind = "PAGE" if notification.receiver == "gpumem-page" else "TICKET"
     kind = kind if firing else "RESOLVED"
-    heading = f"{kind}  {printable(first.name)}"
-    if style.colour:
-        heading = f"\x1b[{_COLOURS[kind]}m{heading}\x1b[0m"
-    lines = [f"{now:%Y-%m-%d %H:%M:%S}  {heading}"]
+    heading = styled(f"{kind}  {first.name}", _STYLES[kind])
     prefix = SIMULATED_PREFIX if first.labels.get("simulated") == "true" else ""
-    if prefix:
-        lines += _wrap("  ", _SIMULATED, style.width)
+    lines = _wrap("  ", _SIMULATED, width) if prefix else []
     for label, text in _rows(firing, resolved):
         if text := text.removeprefix(prefix).strip():
-            lines += _wrap(f"  {label:<9}", text, style.width)
-    return "\n".join(lines) + "\n"
+            lines += _wrap(f"  {label:<9}", text, width)
+    return Text.assemble(f"{now:%Y-%m-%d %H:%M:%S}  ", heading, "\n".join(["", *lines, ""]))
 
 
 def _rows(firing: list[Alert], resolved: list[Alert]) -> Iterator[tuple[str, str]]:

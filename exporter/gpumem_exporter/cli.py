@@ -45,7 +45,10 @@ def _names(text: str) -> list[str]:
 
 
 def _flag(parser: argparse.ArgumentParser, name: str, text: str, **options: Any) -> None:
-    """With no default of its own, a flag works before the subcommand as well as after it."""
+    """Add a flag that works both before and after a command's name.
+
+    It has no default here, since a command's default would overwrite a value given before its name.
+    """
     dest = re.sub(r"\W", "_", name.removeprefix("--"))
     parser.add_argument(name, dest=dest, help=text, default=argparse.SUPPRESS, **options)
 
@@ -110,7 +113,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     text = "run the exporter or the demo, Prometheus and Alertmanager, and print each notification"
     stack = command("stack", text)
-    stack_flags.add_flags(stack, DEFAULT_PORT)
+    stack_flags.add_flags(stack)
     _add_node_flags(stack)
     _add_allocations_flag(stack)
 
@@ -178,7 +181,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    if options.command not in ("run", None):  # these two don't write to it, and it may be closed
+    if options.command not in ("run", None):  # for these two, standard output may be closed
         # Names come from users, and the terminal's encoding may lack their letters.
         sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     serves = options.command in (None, "demo")
@@ -192,6 +195,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _fail(message: str) -> int:
+    """Print an error and return status 2, even if our output is closed or full."""
     with contextlib.suppress(OSError, AttributeError):  # a closed stream is None
         sys.stderr.write(message)
     for stream in filter(None, (sys.stdout, sys.stderr)):

@@ -68,6 +68,13 @@ class Value:
             is_scalar = isinstance(value._node, yaml.ScalarNode)
             value.fail(f"{cause}, found {value.text()!r}" if is_scalar else cause)
 
+    def plain(self) -> Any:
+        """Return this value as PyYAML reads it, for settings that another program will check."""
+        try:
+            return self._node and yaml.SafeLoader("").construct_document(self._node)
+        except (yaml.YAMLError, ValueError) as error:
+            self.fail(f"not valid YAML: {error}")
+
     def text(self) -> str:
         if self._node is None:
             return ""

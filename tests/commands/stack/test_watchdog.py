@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import threading
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -20,8 +19,8 @@ from tests.support.tools import eventually, tool
 from tests.support.webhook import webhook
 
 
-def plan_of(endpoints):
-    return Plan(endpoints, "server", simulated=False, starts_exporter=True, webhooks=[])
+def plan_of(folder, endpoints):
+    return Plan(folder, endpoints, "server", simulated=False, starts_exporter=True, webhooks=[])
 
 
 def notified(hooked, name):
@@ -32,7 +31,7 @@ def test_a_problem_fires_once_it_has_lasted_and_resolves_when_it_is_gone(tmp_pat
     posted, start, problem = [], datetime(2030, 1, 2, tzinfo=UTC), Problem("cause", "action")
     with webhook(posted.extend) as address:
         endpoints = Endpoints(*[Endpoint(int(address.rpartition(":")[2]))] * 4)
-        watchdog = Watchdog(plan_of(endpoints), tmp_path, print, threading.Event())
+        watchdog = Watchdog(plan_of(tmp_path, endpoints), print)
 
         def alerts_at(seconds, found):
             posted.clear()
@@ -75,10 +74,10 @@ def test_a_failing_rule_a_hung_prometheus_and_a_deleted_folder_are_found(tmp_pat
         "labels: {pid: same}, expr: 'max by (pid) (gpumem_process_memory_used_bytes)'}]}]"
     )
     with stack_command(tmp_path, f"--folder={folder}", env=driver.environment) as stack:
-        plan = plan_of(Endpoints.starting_at(stack.ports.exporter, files.read_password(folder)))
+        endpoints = Endpoints.starting_at(stack.ports.exporter, files.read_password(folder))
 
         def cause():
-            problem = find_problem(plan, folder)
+            problem = find_problem(plan_of(folder, endpoints))
             return problem.cause if problem else ""
 
         eventually(lambda: not cause(), 60)

@@ -80,23 +80,20 @@ class _Stack:
         else:
             folder = options.folder or files.default_folder()
             cleanup.enter_context(files.claimed(folder, console.tell_now))
-        self._folder = folder
         refusals.check_ports(options.port, options.running_exporter)
         files.add_missing_files(folder, with_thresholds=not options.demo)
         choices = files.read_choices(folder)
         endpoints = Endpoints.starting_at(options.port, files.read_password(folder))
         node = "simulated-node" if options.demo else socket.gethostname()
-        self._plan = plan = Plan(
-            endpoints, node, options.demo, not options.running_exporter, webhooks
-        )
-        stopping = threading.Event()
-        self._watchdog = Watchdog(plan, folder, console.tell, stopping)
+        starts_exporter = not options.running_exporter
+        self._plan = Plan(folder, endpoints, node, options.demo, starts_exporter, webhooks)
+        self._watchdog = Watchdog(self._plan, console.tell)
         site.start(endpoints.site, self._notify)
         stack_login.offer(endpoints.prometheus.port, endpoints.prometheus.password)
 
         prometheus = programs.find(programs.PROMETHEUS, console.tell_now)
         alertmanager = programs.find(programs.ALERTMANAGER, console.tell_now)
-        configs.write(folder, plan, choices)
+        configs.write(self._plan, choices)
         configs.write_amtool(folder, endpoints.alertmanager, programs.amtool(alertmanager))
         self._alertmanager = self._start(
             "Alertmanager",
@@ -104,7 +101,7 @@ class _Stack:
             programs.runnable_alertmanager(alertmanager.path, folder, programs.cache_folder()),
             *configs.alertmanager_flags(endpoints.alertmanager, alertmanager.version),
         )
-        if plan.starts_exporter:
+        if starts_exporter:
             command = _exporter_command(options, endpoints.exporter, folder)
             exporter = self._start("The exporter", endpoints.exporter, *command)
             for number in _EXPORTER_SIGNALS:
@@ -118,7 +115,8 @@ class _Stack:
             *configs.prometheus_flags(endpoints.prometheus, prometheus.version, choices.retention),
         )
         self._wait_until_ready()
-        start_thread("watchdog", partial(self._watchdog.run, self._alertmanager))
+        stopping = threading.Event()
+        start_thread("watchdog", partial(self._watchdog.run, self._alertmanager, stopping))
         cleanup.callback(stopping.set)
         self._welcome(choices, prometheus, alertmanager)
 
@@ -142,7 +140,7 @@ class _Stack:
         self._watchdog.observe(notification)
 
     def _start(self, name: str, endpoint: Endpoint, *command: str | Path) -> ServerProcess:
-        child = ServerProcess(name, command, endpoint, self._folder, self._console.tell)
+        child = ServerProcess(name, command, endpoint, self._plan.folder, self._console.tell)
         self._cleanup.callback(child.stop)
         self._children.append(child)
         return child
@@ -157,14 +155,14 @@ class _Stack:
                 if ending:
                     message = f"{child.name} {ending} as it started, and says why above."
                     if name := user_files.get(child.name):
-                        message += f" Of your files, it reads {self._folder / name}."
+                        message += f" Of your files, it reads {self._plan.folder / name}."
                     raise UsageError(message)
 
     def _welcome(
         self, choices: files.Choices, prometheus: programs.Program, alertmanager: programs.Program
     ) -> None:
         """Say where everything is, and what to expect."""
-        endpoints, folder = self._plan.endpoints, self._folder
+        endpoints, folder = self._plan.endpoints, self._plan.folder
         rows = {
             "Node page": endpoints.exporter.url(),
             "Runbooks": endpoints.site.url("runbooks.md"),

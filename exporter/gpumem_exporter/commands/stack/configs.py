@@ -20,14 +20,7 @@ from gpumem_exporter.plumbing.stack_login import USER
 
 from .console import SIMULATED_PREFIX
 from .endpoints import Endpoint, Endpoints
-from .folder import (
-    ALERTMANAGER_DATA,
-    GENERATED,
-    PROMETHEUS_DATA,
-    THRESHOLDS,
-    Choices,
-    Retention,
-)
+from .folder import ALERTMANAGER_DATA, GENERATED, PROMETHEUS_DATA, THRESHOLDS, Choices, Retention
 from .programs import Version
 from .site import WEBHOOK_PATH
 
@@ -44,12 +37,13 @@ _HEADER = "# Written anew at each start of `gpumem-exporter stack`, so edits her
 # waits before a page are cut. The other files' sums need exactly one sample a minute.
 _HURRIED_FILES = (THRESHOLDS, "policy.rules.yaml", "leaks.rules.yaml", "workloads.rules.yaml")
 _HURRIED = "10s"
-_NEW_NODES_WAIT = " offset 2m"  # for overrides, of which the demo has none
+_NEW_NODES_WAIT = " offset 2m"  # gives a new node's overrides time to apply; the demo has none
 
 
 class Plan(NamedTuple):
     """What this run of the stack is made of."""
 
+    folder: Path
     endpoints: Endpoints
     node: str
     simulated: bool
@@ -57,9 +51,10 @@ class Plan(NamedTuple):
     webhooks: Sequence[str]
 
 
-def write(folder: Path, plan: Plan, choices: Choices) -> None:
+def write(plan: Plan, choices: Choices) -> None:
+    """Write the rules and the configs of both servers into the folder's generated/."""
     rules = {file.name: _load(file) for file in sorted(_ALERTS.glob("*.rules.yaml"))}
-    if choices.thresholds:  # the shipped settings stand in only for an empty file
+    if choices.has_rules:  # the shipped settings stand in only for an empty file
         del rules[THRESHOLDS]
     for name, content in rules.items():
         for group in content["groups"]:
@@ -75,12 +70,12 @@ def write(folder: Path, plan: Plan, choices: Choices) -> None:
         "alertmanager.yaml": _alertmanager(plan, choices),
         "alertmanager-web.yaml": _web_config(plan.endpoints.alertmanager),
     }
-    (folder / GENERATED).mkdir(mode=0o700, exist_ok=True)
+    generated = plan.folder / GENERATED
+    generated.mkdir(mode=0o700, exist_ok=True)
     for name, content in files.items():
         text = _HEADER + yaml.safe_dump(content, sort_keys=False)
-        (folder / GENERATED / name).write_text(text, encoding="utf-8")
-    template = (_ALERTS / "alertmanager/gpumem.tmpl").read_bytes()
-    (folder / GENERATED / "gpumem.tmpl").write_bytes(template)
+        (generated / name).write_text(text, encoding="utf-8")
+    (generated / "gpumem.tmpl").write_bytes((_ALERTS / "alertmanager/gpumem.tmpl").read_bytes())
 
 
 def write_amtool(folder: Path, alertmanager: Endpoint, amtool: str) -> None:

@@ -7,12 +7,13 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from gpumem_exporter.model.errors import UsageError
+from gpumem_exporter.plumbing.flags import DEFAULT_PORT
 
 _WEBHOOKS_VARIABLE = "GPUMEM_STACK_WEBHOOKS"
 _PORTS = range(1, 65533)  # three more follow the first
 
 
-def add_flags(parser: ArgumentParser, default_port: int) -> None:
+def add_flags(parser: ArgumentParser) -> None:
     parser.epilog = (
         "Everything listens on 127.0.0.1 only, and only you can use Prometheus and Alertmanager. "
         "Ctrl-C stops it all. Exit status: 0 once stopped; "
@@ -31,8 +32,8 @@ def add_flags(parser: ArgumentParser, default_port: int) -> None:
         "--webhook", action="append", default=[], type=_url, metavar="URL", help=text
     )
     text = "the exporter's port; the runbooks, Prometheus and Alertmanager take the next three "
-    text += f"(default {default_port})"
-    parser.add_argument("--port", type=_port, default=default_port, metavar="N", help=text)
+    text += f"(default {DEFAULT_PORT})"
+    parser.add_argument("--port", type=_port, default=DEFAULT_PORT, metavar="N", help=text)
 
 
 def hide_webhooks(from_flags: list[str]) -> list[str]:

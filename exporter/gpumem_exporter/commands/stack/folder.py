@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
-import yaml
 
 from gpumem_exporter.model.errors import UsageError
 from gpumem_exporter.plumbing import yamlfile
@@ -41,13 +40,13 @@ class Retention(msgspec.Struct, frozen=True):
 class Choices(NamedTuple):
     """What the user's files say."""
 
-    thresholds: list[dict[str, Any]]  # the rules of THRESHOLDS
+    has_rules: bool  # THRESHOLDS is not empty
     receivers: dict[str, dict[str, Any]]  # by name
     alertmanager_global: dict[str, Any]
     retention: Retention
 
 
-RECEIVER_NAMES = ("gpumem-page", "gpumem-ticket")
+_RECEIVER_NAMES = ("gpumem-page", "gpumem-ticket")
 _FIRST_CONTENTS = {
     EXPORTER_CONFIG: """\
 # The exporter's settings: see configuration.md in the manual. For example:
@@ -154,42 +153,30 @@ def read_password(folder: Path) -> str:
 
 
 def read_choices(folder: Path) -> Choices:
-    receivers, shared = _receivers(folder / RECEIVERS)
-    retention = yamlfile.load(folder / RETENTION).convert(Retention)
-    return Choices(rules_in(folder / THRESHOLDS), receivers, shared, retention)
+    routing = yamlfile.load(folder / RECEIVERS).section(["receivers", "global"])
+    return Choices(
+        has_rules=_has_rules(folder / THRESHOLDS),
+        receivers=_receivers(routing["receivers"]),
+        alertmanager_global=routing["global"].plain() or {},
+        retention=yamlfile.load(folder / RETENTION).convert(Retention),
+    )
 
 
-def rules_in(file: Path) -> list[dict[str, Any]]:
-    """Return a file's rules. Only their shape is checked: Prometheus checks the rest."""
-    for group in yamlfile.load(file).section(["groups"])["groups"].items():
-        for key, value in group.entries().items():
-            for rule in value.items() if key == "rules" else ():
-                if not rule.entries():
-                    value.fail("a rule is empty")
-    groups = _plain(file).get("groups") or []
-    return [rule for group in groups if group for rule in group.get("rules") or []]
+def _has_rules(file: Path) -> bool:
+    """Only the shape of the rules is checked: Prometheus checks the rest."""
+    groups = yamlfile.load(file).section(["groups"])["groups"].items()
+    for group in groups:
+        if not all(rule.entries() for rule in group["rules"].items()):
+            group["rules"].fail("a rule is empty")
+    return any(group["rules"].items() for group in groups)
 
 
-def _receivers(file: Path) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
-    top = yamlfile.load(file).entries()
-    for key, value in top.items():
-        if key not in ("receivers", "global"):
-            value.fail("unsupported key; the keys here are receivers and global")
-    unused = list(RECEIVER_NAMES)
-    for receiver in top["receivers"].items() if "receivers" in top else ():
-        keys = receiver.entries()
-        if "name" not in keys or keys["name"].text() not in unused:
-            receiver.fail(f"the names must be {' and '.join(RECEIVER_NAMES)}, once each")
-        unused.remove(keys["name"].text())
-        if "webhook_configs" in keys:
-            keys["webhook_configs"].items()  # fails unless it is a list, which ours will join
-    plain = _plain(file)
-    return {each["name"]: each for each in plain.get("receivers") or []}, plain.get("global") or {}
-
-
-def _plain(file: Path) -> dict[str, Any]:
-    """Return, as plain values, a file that `yamlfile` has accepted."""
-    try:
-        return next(filter(None, yaml.safe_load_all(file.read_bytes())), {})
-    except (yaml.YAMLError, ValueError) as error:
-        raise UsageError(f"{file}: not valid YAML: {error}") from error
+def _receivers(listed: yamlfile.Value) -> dict[str, dict[str, Any]]:
+    receivers = {}
+    for receiver in listed.items():
+        name = receiver["name"].text()
+        if name not in _RECEIVER_NAMES or name in receivers:
+            receiver.fail(f"the names must be {' and '.join(_RECEIVER_NAMES)}, once each")
+        receiver["webhook_configs"].items()  # fails unless it is a list, which ours will join
+        receivers[name] = receiver.plain()
+    return receivers

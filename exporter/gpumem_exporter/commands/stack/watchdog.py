@@ -61,11 +61,11 @@ class _Answer(msgspec.Struct):
     data: _Data
 
 
-def find_problem(plan: Plan, folder: Path) -> Problem | None:
+def find_problem(plan: Plan) -> Problem | None:
     """Return the first reason why alerts may be missed. Causes are checked before their effects."""
     if not plan.starts_exporter and (why := why_untrusted(plan.endpoints.exporter.port)):
         return Problem(why, "Stop that program, and start the exporter.")
-    return _storage_problem(folder) or _prometheus_problem(plan.endpoints.prometheus)
+    return _storage_problem(plan.folder) or _prometheus_problem(plan.endpoints.prometheus)
 
 
 def _storage_problem(folder: Path) -> Problem | None:
@@ -111,18 +111,16 @@ def _ask(prometheus: Endpoint, path: str) -> _Data | None:
 class Watchdog:
     """Raises the stack's own two alerts."""
 
-    def __init__(
-        self, plan: Plan, folder: Path, tell: Callable[[str], None], stopping: threading.Event
-    ) -> None:
-        self._plan, self._folder, self._tell, self._stopping = plan, folder, tell, stopping
+    def __init__(self, plan: Plan, tell: Callable[[str], None]) -> None:
+        self._plan, self._tell = plan, tell
         self._problem_since: datetime | None = None
         self._firing: Alert | None = None
         self._stop_was_notified = threading.Event()
 
-    def run(self, alertmanager: ServerProcess) -> None:
+    def run(self, alertmanager: ServerProcess, stopping: threading.Event) -> None:
         """Check until the stack stops. A check can block on the disk, so give this a thread."""
         answered_at = time.monotonic()
-        while not self._stopping.wait(CHECK_SECONDS):
+        while not stopping.wait(CHECK_SECONDS):
             if alertmanager.is_ready():
                 answered_at = time.monotonic()
             elif time.monotonic() - answered_at > GRACE.total_seconds():
@@ -130,7 +128,7 @@ class Watchdog:
                 self._tell("Alertmanager does not answer, so no notification is sent. Ending it.")
                 alertmanager.kill()
                 answered_at = time.monotonic()
-            self.update(find_problem(self._plan, self._folder), datetime.now(UTC))
+            self.update(find_problem(self._plan), datetime.now(UTC))
 
     def update(self, problem: Problem | None, now: datetime) -> None:
         """Fire once a problem has lasted, and resolve when it is gone."""

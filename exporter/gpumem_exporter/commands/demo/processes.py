@@ -50,6 +50,7 @@ class SimulatedProcess(NamedTuple):
 
 
 def pid_of_run(base: int, run: int) -> int:
+    """Return a PID for one repetition of an incident, which the next 89 do not reuse."""
     return base + 10 * (run % 90)
 
 
@@ -75,3 +76,12 @@ def step_daemon(pid: int, job_id: int, start: float, end: float = math.inf) -> S
     return SimulatedProcess(
         pid, "slurmstepd", identity, start, end, title=f"slurmstepd: [{job_id}.batch]"
     )
+
+
+def slurm_job(
+    pid: int, uid: int, job_id: int, name: str, start: float, end: float = math.inf
+) -> tuple[SimulatedProcess, SimulatedProcess]:
+    """Return a job's step daemon, and the Python process that it starts, which has the next PID."""
+    owner = in_job(uid, job_id, name)
+    task = SimulatedProcess(pid + 1, "python", owner, start, end, parent=pid, session=pid)
+    return step_daemon(pid, job_id, start, end), task

@@ -19,26 +19,17 @@ from .processes import (
     TRAINING,
     SimulatedOwner,
     SimulatedProcess,
-    in_job,
     in_pod,
     in_session,
     pid_of_run,
-    step_daemon,
+    slurm_job,
 )
 
 WATCH_PATTERN = "serve.py --device cpu"
 HOST_MIB = 512 * 1024
 RESERVED_MIB = 512
-CARDS = (
-    ("Simulated 80GB", 81920),
-    ("Simulated 80GB", 81920),
-    ("Simulated 80GB", 81920),
-    ("Simulated 32GB", 32768),
-    ("Simulated 80GB", 81920),
-    ("Simulated 24GB", 24576),
-    ("Simulated 80GB", 81920),
-    ("Simulated 80GB", 81920),
-)
+# Each card's model and MiB.
+CARDS = tuple((f"Simulated {gib}GB", gib * 1024) for gib in (80, 80, 80, 32, 80, 24, 80, 80))
 # GPUs 8 to 15, which the node has only when one of the incidents that use them is chosen.
 EXTRA_CARDS = (("Simulated 80GB", 81920),) * 8
 ON_EXTRA_CARDS = ("unused-gpus", "empty-notebook", "stalled-job")
@@ -58,23 +49,14 @@ def _requests(age: float) -> float:
 
 
 def healthy(run: int) -> list[SimulatedProcess]:
+    slurmd = SimulatedOwner(0, "0::/system.slice/slurmd.service")
+    daemon, trainer = slurm_job(70000, TRAINING, 7000, "pretrain", -2 * DAY)
     return [
         SimulatedProcess(1, "systemd", SimulatedOwner(0, "0::/init.scope"), -30 * DAY, parent=0),
-        SimulatedProcess(
-            900, "slurmd", SimulatedOwner(0, "0::/system.slice/slurmd.service"), -30 * DAY
-        ),
-        step_daemon(70000, 7000, -2 * DAY),
-        SimulatedProcess(
-            70001,
-            "python",
-            in_job(TRAINING, 7000, "pretrain"),
-            -2 * DAY,
-            parent=70000,
-            session=70000,
-            gpus=(6,),
-            gpu_mib=lambda age: 38900,
-            host_mib=lambda age: 9000,
-            program="pretrain.py",
+        SimulatedProcess(900, "slurmd", slurmd, -30 * DAY),
+        daemon,
+        trainer._replace(
+            gpus=(6,), gpu_mib=lambda age: 38900, host_mib=lambda age: 9000, program="pretrain.py"
         ),
         SimulatedProcess(  # takes 90% of its card at once, as model servers do
             80001,
@@ -115,20 +97,9 @@ def inference_leak(run: int) -> list[SimulatedProcess]:
 
 
 def illegal_access(run: int) -> list[SimulatedProcess]:
-    start, end, job_id = run * PERIOD - 200, run * PERIOD + 20, 8100 + run
-    daemon = step_daemon(pid_of_run(22000, run), job_id, start, end)
-    rank = SimulatedProcess(
-        daemon.pid + 1,
-        "python",
-        in_job(TRAINING, job_id, "finetune"),
-        start,
-        end,
-        parent=daemon.pid,
-        session=daemon.pid,
-        gpus=(1,),
-        gpu_mib=lambda age: 52400,
-        program="finetune.py",
-    )
+    start, end = run * PERIOD - 200, run * PERIOD + 20
+    daemon, rank = slurm_job(pid_of_run(22000, run), TRAINING, 8100 + run, "finetune", start, end)
+    rank = rank._replace(gpus=(1,), gpu_mib=lambda age: 52400, program="finetune.py")
     return [daemon, rank, rank._replace(pid=rank.pid + 1, gpus=(2,), xid=31)]
 
 
@@ -152,21 +123,14 @@ def stopped_holder(run: int) -> list[SimulatedProcess]:
 
 
 def pool_plateau(run: int) -> list[SimulatedProcess]:
-    start, job_id = run * PERIOD - 235, 9100 + run
-    daemon = step_daemon(pid_of_run(44000, run), job_id, start, start + PERIOD)
     pool_by_cycle = (14000, 22500, 28000, 31000, 32000)
-    solver = SimulatedProcess(
-        daemon.pid + 1,
-        "solver",
-        in_job(SOLVER, job_id, "multigrid"),
-        start,
-        daemon.end,
-        parent=daemon.pid,
-        session=daemon.pid,
-        gpus=(4,),
-        gpu_mib=lambda age: pool_by_cycle[min(int(age // 10), len(pool_by_cycle) - 1)],
-    )
-    return [daemon, solver]
+
+    def memory(age: float) -> float:
+        return pool_by_cycle[min(int(age // 10), len(pool_by_cycle) - 1)]
+
+    start, end = run * PERIOD - 235, run * PERIOD + 5
+    daemon, task = slurm_job(pid_of_run(44000, run), SOLVER, 9100 + run, "multigrid", start, end)
+    return [daemon, task._replace(command="solver", gpus=(4,), gpu_mib=memory)]
 
 
 def refit_ratchet(run: int) -> list[SimulatedProcess]:
@@ -188,16 +152,8 @@ def dead_owner(run: int) -> list[SimulatedProcess]:
     """A trainer is killed, and its forked data loaders keep its memory."""
     start, killed, found = (run * PERIOD + minute for minute in (-90, -30, 150))
     shell = SimulatedProcess(66000, "bash", in_session(RESEARCH), -DAY)
-    trainer = SimulatedProcess(
-        pid_of_run(66001, run),
-        "python",
-        shell.identity,
-        start,
-        killed,
-        shell.pid,
-        session=shell.pid,
-    )
-    trainer = trainer._replace(program="ablation.py")
+    trainer = SimulatedProcess(pid_of_run(66001, run), "python", shell.identity, start, killed)
+    trainer = trainer._replace(parent=shell.pid, session=shell.pid, program="ablation.py")
     loader = trainer._replace(
         command="pt_data_worker", start=start + 1, end=found, parent=trainer.pid, forked_only=True
     )
@@ -211,16 +167,11 @@ def dead_owner(run: int) -> list[SimulatedProcess]:
 
 def job_leftover(run: int) -> list[SimulatedProcess]:
     """A process outlives its Slurm job."""
-    start, job_id = run * PERIOD - 60, 6100 + run
-    daemon = step_daemon(pid_of_run(77000, run), job_id, start, start + 40)
-    leftover = SimulatedProcess(
-        daemon.pid + 1,
-        "ray::Worker",
-        in_job(TRAINING, job_id, "sweep"),
-        start,
-        start + PERIOD,
-        parent=daemon.pid,
-        session=daemon.pid,
+    start, end = run * PERIOD - 60, run * PERIOD - 20
+    daemon, task = slurm_job(pid_of_run(77000, run), TRAINING, 6100 + run, "sweep", start, end)
+    leftover = task._replace(
+        command="ray::Worker",
+        end=start + PERIOD,
         gpus=(6,),
         gpu_mib=lambda age: 6100,
         busy=lambda age: age < 40,
@@ -230,11 +181,7 @@ def job_leftover(run: int) -> list[SimulatedProcess]:
 
 def unused_gpus(run: int) -> list[SimulatedProcess]:
     """A job asked for four GPUs, and its script uses one."""
-    daemon = step_daemon(88000, 4411, -DAY)
-    identity = in_job(RESEARCH, 4411, "baseline")
-    trainer = SimulatedProcess(
-        88001, "python", identity, daemon.start, parent=daemon.pid, session=daemon.pid
-    )
+    daemon, trainer = slurm_job(88000, RESEARCH, 4411, "baseline", -DAY)
     trainer = trainer._replace(gpus=(8,), given=(8, 9, 10, 11), program="baseline.py")
     return [daemon, trainer._replace(gpu_mib=lambda age: 9800)]
 
@@ -247,20 +194,10 @@ def empty_notebook(run: int) -> list[SimulatedProcess]:
 
 def stalled_job(run: int) -> list[SimulatedProcess]:
     """After two hours of training, both ranks wait in a collective, and spin."""
-    start, job_id = run * PERIOD - 60, 5200 + run
-    daemon = step_daemon(pid_of_run(99000, run), job_id, start, start + PERIOD)
-    rank = SimulatedProcess(
-        daemon.pid + 1,
-        "python",
-        in_job(TRAINING, job_id, "llm-tune"),
-        start,
-        daemon.end,
-        parent=daemon.pid,
-        session=daemon.pid,
-        gpus=(13,),
-        gpu_mib=lambda age: 61200,
-        spins=lambda age: age >= 120,
-        program="tune.py",
+    start, end = run * PERIOD - 60, run * PERIOD + 180
+    daemon, rank = slurm_job(pid_of_run(99000, run), TRAINING, 5200 + run, "llm-tune", start, end)
+    rank = rank._replace(
+        gpus=(13,), gpu_mib=lambda age: 61200, spins=lambda age: age >= 120, program="tune.py"
     )
     return [daemon, rank, rank._replace(pid=rank.pid + 1, gpus=(14,))]
 

@@ -292,10 +292,8 @@ class SimulatedAllocations:
         return Ledger(given, {each.owner.job for on_gpu in given.values() for each in on_gpu})
 
     def _allocation(self, process: SimulatedProcess) -> Allocation | None:
-        placement, began = (
-            parse_cgroup(process.identity.cgroup),
-            self._node.wall_time(process.start),
-        )
+        placement = parse_cgroup(process.identity.cgroup)
+        began = self._node.wall_time(process.start)
         user = scenario.ACCOUNTS[process.identity.uid]
         if pod := process.identity.pod:
             owner = pod_owner(pod)._replace(user=user, container="main")

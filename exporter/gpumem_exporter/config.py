@@ -115,8 +115,7 @@ def load_config(file: Path | None) -> Config:
     """Read the config file, or return the defaults if there is none. Raises UsageError."""
     if file is None:
         return Config()
-    from gpumem_exporter.plumbing import (
-        yamlfile,  # PyYAML takes memory, and most nodes have no config
-    )
+    # Imported only now, since PyYAML takes memory and most nodes have no config.
+    from gpumem_exporter.plumbing import yamlfile
 
     return yamlfile.load(file).convert(Config)

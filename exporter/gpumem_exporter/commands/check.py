@@ -32,13 +32,13 @@ _SETTLE_SECONDS = 3  # for memory that no live process keeps: the driver may sti
 
 def run(options: Namespace) -> int:
     try:
-        finding = _check(options)
+        result = _check(options)
     except UsageError:
         raise
     except Exception as error:  # the caller needs one line and a status, whatever happened
-        finding = cannot_tell(repr(error))
-    print(printable(finding.reason), flush=True)
-    return finding.outcome
+        result = cannot_tell(repr(error))
+    print(printable(result.reason), flush=True)
+    return result.outcome
 
 
 def _check(options: Namespace) -> CheckResult:
@@ -53,32 +53,36 @@ def _check(options: Namespace) -> CheckResult:
 def _watch(checker: "_Checker", wait: float) -> CheckResult:
     """Check repeatedly. A leftover counts only if it lasts through the second half of the wait."""
     wait_until = time.monotonic() + wait
-    findings = checker.check_once()
+    results = checker.check_once()
     now = time.monotonic()
     give_up_at = max(wait_until, now + max(wait / 2, _SETTLE_SECONDS))
     first_seen: dict[object, float] = {}
     while True:
-        leftovers = [each for each in findings if each.outcome == Outcome.LEFTOVERS]
+        leftovers = [each for each in results if each.outcome == Outcome.LEFTOVERS]
         first_seen = {_subject(each): first_seen.get(_subject(each), now) for each in leftovers}
         lasting = [
-            each
-            for each in leftovers
-            if now > first_seen[_subject(each)] + max(wait / 2, _SETTLE_SECONDS * each.may_pass)
+            each for each in leftovers if now - first_seen[_subject(each)] > _must_last(each, wait)
         ]
         is_waiting = now < wait_until
         if lasting and not is_waiting:
             more = f" (and {len(lasting) - 1} more)" if lasting[1:] else ""
             return lasting[0]._replace(reason=lasting[0].reason + more)
-        if not leftovers and not (is_waiting and any(each.may_pass for each in findings)):
-            return findings[0]
+        if not leftovers and not (is_waiting and any(each.may_pass for each in results)):
+            return results[0]
         if now > give_up_at:
             return cannot_tell(f"seen too briefly to count: {leftovers[0].reason}")
         time.sleep(min(_POLL_SECONDS, max(_SECOND_LOOK_SECONDS, wait_until - now)))
-        findings, now = checker.check_once(), time.monotonic()
+        results, now = checker.check_once(), time.monotonic()
 
 
-def _subject(finding: CheckResult) -> object:
-    return finding.card, finding.process and finding.process.owner.pid
+def _must_last(leftover: CheckResult, wait: float) -> float:
+    """Return for how many seconds a leftover must be seen before it counts."""
+    return max(wait / 2, _SETTLE_SECONDS) if leftover.may_pass else wait / 2
+
+
+def _subject(result: CheckResult) -> object:
+    """Return what identifies a leftover from one check to the next."""
+    return result.card, result.process and result.process.owner.pid
 
 
 class _Checker:
@@ -112,7 +116,8 @@ class _Checker:
         served = self._ask_exporter(snapshot)
         if served:
             merged = with_history(snapshot, served)
-            # The exporter may have seen a process leave its job. What we verified ourselves stands.
+            # The exporter may have seen a process leave its job, so its view is merged in, unless
+            # we have verified ourselves that every process is in a running job.
             all_run = all(process.job_running for process in snapshot.processes.values())
             snapshot = merged._replace(processes=snapshot.processes) if all_run else merged
         has_slurm = any(each.name == "slurm" and not each.problem for each in snapshot.sources)
@@ -146,9 +151,12 @@ class _Checker:
 
 
 def _is_exiting(process: Process, served: Snapshot | None) -> bool:
+    """Return whether every process that keeps this one's memory is on its way out."""
     pid = process.owner.pid
     known = served.processes.get(pid) if served else None
     if known and known.orphan_reason not in (None, "parent_died"):
         return False  # it has outlasted the exporter's grace time, so it is stuck
-    keepers = [*process.keeper_pids, *[pid] * (process.orphan_reason != "owner_dead")]
+    keepers = list(process.keeper_pids)
+    if process.orphan_reason != "owner_dead":
+        keepers.append(pid)
     return bool(keepers) and all(map(is_exiting, keepers))

@@ -47,7 +47,7 @@ def run(options: Namespace) -> int:
         )
         if state:
             state.stop()
-        monitor.lock.acquire()  # for good: no scrape may start a new worker now
+        monitor.lock.acquire()  # never released, so that no scrape starts a new worker now
     return 0
 
 

@@ -15,8 +15,7 @@ from gpumem_exporter.model.errors import UsageError
 from gpumem_exporter.model.snapshot import Snapshot
 from gpumem_exporter.model.text import printable
 from gpumem_exporter.node.wiring import Node, without_grace
-from gpumem_exporter.render import node_json as report
-from gpumem_exporter.render import who_table
+from gpumem_exporter.render import node_json, who_table
 from gpumem_exporter.render.terminal import Terminal
 from gpumem_exporter.web.remote import ask_exporter
 
@@ -30,7 +29,7 @@ class _Reader:
 
     def __init__(self, node: Node, url: str | None) -> None:
         self._node, self._url = node, url
-        self._asks_schedulers = False
+        self._follows_schedulers = False
 
     def read(self) -> tuple[Snapshot, str]:
         """Return a snapshot, and a note on what it lacks. Raises UsageError if --url fails."""
@@ -40,9 +39,10 @@ class _Reader:
         has_allocations = served and any(
             device.allocations is not None for device in served.devices
         )
-        reads_allocations = self._node.wants_allocations and not has_allocations
-        if (reads_allocations or not served) and not self._asks_schedulers:
-            self._asks_schedulers = True
+        # Ask Kubernetes and Slurm ourselves only for what the exporter does not tell.
+        lacks_allocations = self._node.wants_allocations and not has_allocations
+        if (lacks_allocations or not served) and not self._follows_schedulers:
+            self._follows_schedulers = True
             self._node.pods.start(_PODS_SECONDS)
             if self._node.wants_allocations:
                 self._node.follow_allocations(_PODS_SECONDS)
@@ -76,8 +76,11 @@ def run(options: Namespace) -> int:
     if note:
         print(note, file=sys.stderr)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-    sys.stdout.write(report.render(snapshot) if options.json else who_table.render(snapshot, width))
+    if options.json:
+        sys.stdout.write(node_json.render(snapshot))
+    else:
+        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+        sys.stdout.write(who_table.render(snapshot, width))
     return 2 if snapshot.failure else 0
 
 

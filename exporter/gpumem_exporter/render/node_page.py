@@ -54,7 +54,7 @@ class BarPart(NamedTuple):
 
 
 class Graph(NamedTuple):
-    series: list[ChartSeries]  # the last one tells most, and is also drawn as the sparkline
+    series: list[ChartSeries]  # the last is the main line, and is also drawn as the sparkline
     seconds: float
     from_zero: bool
 
@@ -114,10 +114,12 @@ def _panel(space: Space, limit: int, past_of: PastOf) -> Panel:
     left_out = [holder for holder in space.holders[limit:] if holder.kind not in _GROUPS]
     keys = {holder.id: str(number) for number, holder in enumerate(in_bar, 1)}
     graphs = [(holder, _graph(holder, space, past_of)) for holder in shown]
-    return Panel(space, graphs, keys, _bar(space, in_bar, left_out))
+    return Panel(space, graphs, keys, _bar(space, in_bar, left_out, keys))
 
 
-def _bar(space: Space, shown: list[Holder], left_out: list[Holder]) -> list[BarPart] | None:
+def _bar(
+    space: Space, shown: list[Holder], left_out: list[Holder], keys: dict[str, str]
+) -> list[BarPart] | None:
     memory = space.memory
     if not (memory and memory.total):
         return None
@@ -131,19 +133,17 @@ def _bar(space: Space, shown: list[Holder], left_out: list[Holder]) -> list[BarP
     def held(*holders: Holder) -> int:
         return sum(holder.row.holding.used_bytes or 0 for holder in holders)
 
-    def look(numbered: tuple[int, Holder]) -> tuple[str, int]:
+    def part_of(holder: Holder) -> tuple[str, str]:
         """Small neighbours of one tone share a part, or the gaps between them would hide them."""
-        number, holder = numbered
-        return _tone(holder.concern), number if held(holder) >= _MIN_PART * memory.total else 0
+        is_small = held(holder) < _MIN_PART * memory.total
+        return _tone(holder.concern), "" if is_small else keys[holder.id]
 
-    for (tone, _), run in groupby(enumerate(shown, 1), look):
-        (number, first), *others = run
+    for (tone, _), neighbours in groupby(shown, part_of):
+        first, *others = neighbours
         if others:
-            add(
-                held(first, *(holder for _, holder in others)), tone, f"{len(others) + 1} processes"
-            )
+            add(held(first, *others), tone, f"{len(others) + 1} processes")
         else:
-            add(held(first), tone, first.name, str(number))
+            add(held(first), tone, first.name, keys[first.id])
     add(held(*left_out), "rest", f"{len(left_out)} more")
     rest_name = "unattributed" if space.device and space.device.unattributed_bytes else "other use"
     add(memory.used - held(*shown, *left_out), "rest", rest_name)

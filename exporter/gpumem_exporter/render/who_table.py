@@ -1,12 +1,14 @@
 """The text of `who`, and the screens of `who --watch`.
 
 This is not a rich table, whose rows can't have lines that span its columns: on a narrow terminal a
-command goes below its holder, where it can be copied whole.
+command goes below its holder, where it can be copied whole. rich also takes over a second to lay
+out 2,000 holders.
 """
 
 import textwrap
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
@@ -29,24 +31,13 @@ from .terminal import UNLIMITED_WIDTH
 
 UNICODE_LEVELS, ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-=+*#"
 
-_COLUMNS = (
-    "PID",
-    "USER",
-    "PROGRAM",
-    "MEMORY",
-    "TREND",
-    "AGE",
-    "VERDICT",
-    "BELONGS TO",
-    "TO FREE IT",
-)
 _RIGHT_ALIGNED = ("PID", "MEMORY", "AGE")
 _PICTURE_WIDTH = 10
 _MIN_NAME_WIDTH = 8
 _BELOW_INDENT = " " * 6
 _MIN_TREND_RANGE = 0.02  # as a share of the size, so that noise is not drawn at full height
 
-_Cells = dict[str, str]  # by column
+_Cells = dict[str, str]  # by heading, from left to right
 
 
 class _Section(NamedTuple):
@@ -58,7 +49,7 @@ class _Section(NamedTuple):
     notes: Sequence[str] = ()
 
 
-_Picture = Callable[[_Section, Row], str]
+_Picture = Callable[[_Section, Row], str]  # draws a holder's bar, or its trend
 
 
 def render(snapshot: Snapshot, width: int | None = None) -> str:
@@ -74,7 +65,7 @@ class Screens:
         self._sizes: dict[Hashable, deque[int | None]] = {}
 
     def next(self, snapshot: Snapshot, width: int, height: int) -> list[str]:
-        """A holder is shown whole or not at all, since half a command is another command."""
+        """Return the lines that fit. No holder is cut, since half a command is another command."""
         earlier, self._sizes = self._sizes, {}
 
         def trend(section: _Section, row: Row) -> str:
@@ -114,11 +105,16 @@ def _line_groups(snapshot: Snapshot, width: int, trend: _Picture | None = None) 
     """Return the lines, in groups that must be shown whole or not at all."""
     sections = _sections(snapshot)
     cells = [[_cells(each, row, trend or _bar) for row in each.rows] for each in sections]
-    headings = {column: column if trend or column != "TREND" else "" for column in _COLUMNS}
-    widths = _column_widths([headings, *(row for rows in cells for row in rows)], width)
     node = snapshot.location.node
     top = wrapped([*notices(snapshot), node and f"GPU memory on {node}"], width)
-    groups = [[*top, _aligned(headings, widths)] if any(cells) else top]
+    widths: dict[str, int] = {}
+    if all_cells := list(chain.from_iterable(cells)):
+        headings = {column: column for column in all_cells[0]}
+        if not trend:
+            headings["TREND"] = ""  # the column has bars
+        widths = _column_widths([headings, *all_cells], width)
+        top.append(_aligned(headings, widths))
+    groups = [top]
     for section, its_cells in zip(sections, cells, strict=True):
         title = section.title
         if memory := section.memory:
@@ -159,23 +155,23 @@ def _bar(section: _Section, row: Row) -> str:
 
 
 def _cells(section: _Section, row: Row, picture: _Picture) -> _Cells:
-    cells = (
-        row.pid,
-        row.process.owner.user or "?",
-        row.program or "?",
-        size(row.holding.used_bytes),
-        picture(section, row),
-        duration(row.process.age_seconds),
-        row.detail,
-        row.whereabouts,
-        f"{row.advice.hint} {row.advice.command}".strip(),
-    )
-    return dict(zip(_COLUMNS, map(printable, cells), strict=True))
+    cells = {
+        "PID": row.pid,
+        "USER": row.process.owner.user or "?",
+        "PROGRAM": row.program or "?",
+        "MEMORY": size(row.holding.used_bytes),
+        "TREND": picture(section, row),
+        "AGE": duration(row.process.age_seconds),
+        "VERDICT": row.detail,
+        "BELONGS TO": row.whereabouts,
+        "TO FREE IT": f"{row.advice.hint} {row.advice.command}".strip(),
+    }
+    return {column: printable(text) for column, text in cells.items()}
 
 
 def _column_widths(rows: list[_Cells], width: int) -> dict[str, int]:
     """Return the columns that fit. Names are cut only once three columns have been left out."""
-    widths = {column: max(cell_len(row[column]) for row in rows) for column in _COLUMNS}
+    widths = {column: max(cell_len(row[column]) for row in rows) for column in rows[0]}
 
     def excess() -> int:
         return sum(widths.values()) + 2 * len(widths) - width
@@ -195,9 +191,8 @@ def _aligned(cells: _Cells, widths: dict[str, int]) -> str:
         cell = cells[column]
         if cell_len(cell) > width:
             cell = set_cell_size(cell, width - 1) + "~"
-        line += "  " + (
-            cell.rjust(width) if column in _RIGHT_ALIGNED else set_cell_size(cell, width)
-        )
+        padded = cell.rjust(width) if column in _RIGHT_ALIGNED else set_cell_size(cell, width)
+        line += f"  {padded}"
     return line.rstrip()
 
 

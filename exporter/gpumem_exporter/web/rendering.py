@@ -87,7 +87,11 @@ def _encode_changes(
     before: Metric | None,
     text_before: bytes,
 ) -> bytes:
-    """Encode a family anew. If its samples have one name, its text ends in a line for each."""
+    """Return a family's text, by encoding only its changed samples where that is possible.
+
+    If all samples have one name, the text ends in one line for each. So a negative index finds both
+    a sample and its line, however many comment lines come first.
+    """
     names = {sample.name for sample in family.samples}
     if not before or len(before.samples) != len(family.samples) or len(names) != 1:
         return encode(_Families([family])).removesuffix(ending)

@@ -55,9 +55,9 @@ def routes(monitor: Monitor, host_name: str) -> dict[str, Route]:
 
     def ready(_: Request) -> Response:
         # Ready even with the driver down: that is when `gpumem_up 0` must be scraped.
-        return (
-            Response("Ready.\n") if monitor.is_ready() else refusal(HTTPStatus.SERVICE_UNAVAILABLE)
-        )
+        if monitor.is_ready():
+            return Response("Ready.\n")
+        return refusal(HTTPStatus.SERVICE_UNAVAILABLE)
 
     def scrape(request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
@@ -69,24 +69,21 @@ def routes(monitor: Monitor, host_name: str) -> dict[str, Route]:
         return answer(request, content_type, render, _seconds_for_reading(request))
 
     # Most nodes never serve these two, so their modules load at the first request.
-    def node_page(request: Request) -> Response:
-        from gpumem_exporter.render import node_page as page
+    def page(request: Request) -> Response:
+        from gpumem_exporter.render import node_page
 
-        return answer(
-            request,
-            page.CONTENT_TYPE,
-            lambda snapshot: page.render(snapshot, host_name, monitor.past),
-        )
+        render = partial(node_page.render, host_name=host_name, past_of=monitor.past)
+        return answer(request, node_page.CONTENT_TYPE, render)
 
-    def node_report(request: Request) -> Response:
-        from gpumem_exporter.render import node_json as report
+    def report(request: Request) -> Response:
+        from gpumem_exporter.render import node_json
 
-        return answer(request, report.CONTENT_TYPE, report.render)
+        return answer(request, node_json.CONTENT_TYPE, node_json.render)
 
     return {
-        "/": Route(node_page),
+        "/": Route(page),
         "/metrics": Route(scrape),
-        "/api/v1/node": Route(node_report),
+        "/api/v1/node": Route(report),
         "/-/healthy": Route(lambda _: Response("Healthy.\n"), needs_password=False),
         "/-/ready": Route(ready, needs_password=False),
     }

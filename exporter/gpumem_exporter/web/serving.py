@@ -19,7 +19,7 @@ from .server import Access, Server
 log = logging.getLogger(__name__)
 
 _STOP = {signal.SIGTERM, signal.SIGINT}
-NEWCOMER_SIGNAL = signal.SIGURG
+NEWCOMER_SIGNAL = signal.SIGURG  # the driver's worker sends it when a new process uses a GPU
 _SIGNALS = {*_STOP, signal.SIGUSR1, signal.SIGUSR2, NEWCOMER_SIGNAL}
 _EXIT_VARIABLE = "GPUMEM_EXIT_WITHOUT_LIBRARY_SECONDS"
 # A container gets the driver's library only as it is created.

@@ -48,12 +48,12 @@ def _series(device: DeviceAccount, process: ProcessAccount) -> list[ChartSeries]
         series.append(ChartSeries(name, colour, [(0, level), (end, level)], dashed=True))
 
     # A limit far above the curves would flatten them, so it is drawn only if it mattered.
-    has_limit = device.limit_bytes and device.limit_bytes <= 3 * highest
-    if has_limit and device.limit_bytes:
-        add_level("limit", "var(--warn)", device.limit_bytes)
-    card_mattered = (
-        death and death.memory == "gpu" and (death.cause == "neighbour" or not has_limit)
-    )
+    limit = device.limit_bytes or 0
+    shows_limit = 0 < limit <= 3 * highest
+    if shows_limit:
+        add_level("limit", "var(--warn)", limit)
+    gpu_cause = death.cause if death and death.memory == "gpu" else None
+    card_mattered = gpu_cause == "neighbour" or (gpu_cause and not shows_limit)
     if device.total_bytes and (card_mattered or device.total_bytes <= 3 * highest):
         add_level("size of the card", "var(--ink)", device.total_bytes)
         whole_card = [point for point in device.whole_card if point[0] <= end + 1]
@@ -69,10 +69,9 @@ def _series(device: DeviceAccount, process: ProcessAccount) -> list[ChartSeries]
 def _host_series(process: ProcessAccount) -> list[ChartSeries]:
     """Return the line of host RAM, if that is what grew or ran out."""
     death = process.out_of_memory
-    matters = process.grew_in == "host" or (death and death.memory == "host")
-    return (
-        [ChartSeries("host RAM, with its workers'", "var(--blue)", process.host)] if matters else []
-    )
+    if process.grew_in == "host" or (death and death.memory == "host"):
+        return [ChartSeries("host RAM, with its workers'", "var(--blue)", process.host)]
+    return []
 
 
 def _source_lines(site: Site, process: ProcessAccount) -> list[tuple[int, str]]:

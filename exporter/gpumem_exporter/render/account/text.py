@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from pathlib import PurePosixPath
 
@@ -55,7 +55,7 @@ def death_name(death: Explanation) -> str:
 
 
 def kept_by(process: ProcessAccount) -> list[str]:
-    """Return a phrase for each retainer that grew. The split has those that were only large."""
+    """Return a phrase for each variable that grew. "Filled by" names those that are only large."""
     if process.verdict != "leak" and (process.out_of_memory or process.verdict != "growing"):
         return []
     return [fixes.describe(each) + _pace(each) for each in process.retainers[:_MAX_RETAINERS]]
@@ -72,6 +72,7 @@ def largest_variables(process: ProcessAccount) -> list[str]:
 
 
 def _pace(retainer: Retainer) -> str:
+    """Return how fast a container gains items, or "" if that is unknown or very slow."""
     seconds = retention.seconds_between_gains(retainer) * retainer.gains
     if not (seconds and retainer.container and retainer.growth_count):
         return ""
@@ -102,7 +103,12 @@ def place(site: Site, process: ProcessAccount, folder: str) -> str:
     return f"{site.file.removeprefix(f'{folder}/') if folder else site.file}:{site.position}"
 
 
-def callers(site: Site, process: ProcessAccount, folder: str) -> str:
+def call_path(site: Site, process: ProcessAccount, folder: str) -> str:
+    """Return what follows a site's place: who called it, and which library it called."""
+    return _callers(site, process, folder) + _through(site)
+
+
+def _callers(site: Site, process: ProcessAccount, folder: str) -> str:
     """Return ", called from" and the user's lines that led to a site, or "" if there are none."""
     lines = [(frame.file or "", frame.line or 0) for frame in site.stack]
     own = (site.file, site.line)
@@ -116,7 +122,7 @@ def callers(site: Site, process: ProcessAccount, folder: str) -> str:
     return f", called from {', '.join(places[:_MAX_CALLERS])}" if places else ""
 
 
-def through(site: Site) -> str:
+def _through(site: Site) -> str:
     """Return ", through" and the library function that a site called, or "" if none is known."""
     inner = takewhile(lambda frame: frame[:2] != (site.file, site.line), site.stack)
     libraries = [frame for frame in inner if frame.file and not frame.line]
@@ -145,32 +151,36 @@ def peaks(device: DeviceAccount) -> str:
 def _facts(process: ProcessAccount, folder: str) -> Iterator[tuple[str, str]]:
     for device in process.devices:
         yield "Peak", peaks(device)
-    for index, phrase in enumerate(holds(process)):
-        yield "" if index else "Holds", phrase
+    yield from _labelled("Holds", holds(process))
     yield "Verdict", f"{verdict_name(process)}. {process.summary}"
     if death := process.out_of_memory:
         yield "Died", f"{death_name(death)}. {death.why}"
         if death.split and death.cause != "leak":
             yield "Filled by", death.split
     if process.failure and (site := process.failure.site) and site.native:
-        yield (
-            "Asked at",
-            place(site, process, folder) + callers(site, process, folder) + through(site),
-        )
+        yield "Asked at", place(site, process, folder) + call_path(site, process, folder)
     if failed := failures(process):
         yield "Failed", failed
-    for index, phrase in enumerate(kept_by(process)):
-        yield "" if index else "Kept by", phrase
-    for index, site in enumerate(process.sites[:_MAX_SITES]):
-        amount = f"{size(site.growth_bytes)} at " if len(process.sites) > 1 else ""
-        where = place(site, process, folder) + callers(site, process, folder) + through(site)
-        yield "" if index else "Allocated", amount + where
-        if source := process.source_line(site):
-            yield "", f"    {source}"
+    yield from _labelled("Kept by", kept_by(process))
+    yield from _labelled("Allocated", _site_lines(process, folder))
     for note in process.notes:
         yield "Note", note
     for index, step in enumerate(process.steps):
         yield "or" if index else steps_name(process), step
+
+
+def _labelled(label: str, lines: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Give the label to the first line only."""
+    for index, line in enumerate(lines):
+        yield "" if index else label, line
+
+
+def _site_lines(process: ProcessAccount, folder: str) -> Iterator[str]:
+    for site in process.sites[:_MAX_SITES]:
+        amount = f"{size(site.growth_bytes)} at " if len(process.sites) > 1 else ""
+        yield amount + place(site, process, folder) + call_path(site, process, folder)
+        if source := process.source_line(site):
+            yield f"    {source}"
 
 
 def steps_name(process: ProcessAccount) -> str:

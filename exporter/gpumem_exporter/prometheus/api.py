@@ -38,7 +38,7 @@ _HINTS = {
 
 
 class Series(NamedTuple):
-    labels: dict[str, str]
+    labels: dict[str, str]  # without the metric's name, which only some servers drop from a result
     samples: list[tuple[float, float]]  # Unix seconds and value
 
 
@@ -81,6 +81,10 @@ class Prometheus:
     def close(self) -> None:
         self._session.close()
 
+    def warning_notes(self) -> list[str]:
+        """Return the first few of the server's warnings, as sentences for the user."""
+        return [f"The server warned: {warning:.300}" for warning in sorted(self.warnings)[:5]]
+
     def label_values(self, label: str, selector: str, start: float, end: float) -> list[str]:
         parameters: dict[str, str | float] = {"match[]": selector, "start": start, "end": end}
         values = self._get(f"label/{label}/values", parameters) or []
@@ -108,7 +112,7 @@ class Prometheus:
         try:
             return [
                 Series(
-                    dict(each["metric"]),
+                    {name: text for name, text in each["metric"].items() if name != "__name__"},
                     [(float(t), float(v)) for t, v in each.get("values") or [each["value"]]],
                 )
                 for each in data["result"] or ()

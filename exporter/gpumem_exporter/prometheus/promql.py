@@ -1,8 +1,19 @@
-"""Label matchers in which a user's text stays text."""
+"""Builds PromQL selectors. Label values are quoted, so a user's text can't change a query."""
 
 import json
 import re
 from collections.abc import Iterable
+
+
+def select(metric: str, *matchers: str) -> str:
+    """Return a selector. Empty matchers are left out."""
+    return f"{metric}{{{', '.join(filter(None, matchers))}}}"
+
+
+def narrowed(selector: str, *matchers: str) -> str:
+    """Add matchers to a selector that `select` made."""
+    metric, _, earlier = selector.removesuffix("}").partition("{")
+    return select(metric, earlier, *matchers)
 
 
 def equals(label: str, value: str) -> str:
@@ -22,7 +33,7 @@ def none_of(label: str, values: Iterable[str]) -> str:
 
 
 def literal(text: str) -> str:
-    """As a regular expression. `re.escape` also escapes characters that Go's syntax must not."""
+    """Escape text for a regular expression. `re.escape` escapes more than Go's syntax allows."""
     return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
 
 

@@ -417,6 +417,7 @@ def test_an_array_and_its_tasks(array, report, runs):
         (str(n), [n]) for n in range(1, 6)
     ]
     assert [len(task["xids"]) for task in tasks] == [0, 0, 1, 0, 0]
+    assert {task["gpus"][0]["total_bytes"] for task in tasks} == {CARD}  # they take turns on two
     assert runs(f"{array}_*") == tasks
     [third] = runs(f"{array}_3.batch")
     assert (third["job_id"], peaks(third), third["state"]) == (str(array + 3), [3], "ended")

@@ -98,6 +98,7 @@ def test_no_data_is_not_no_waste(report):
     for flags, said in (
         (("--since", "7d", "--until", "6d"), "beyond its retention"),
         (("--since", "1h", "--cluster", "no rules"), "has not loaded the rules"),
+        (("--since", "1h", "--cluster", "no waste rules"), "has not loaded the rules"),
     ):
         result = report(*flags, "--json")
         assert (result.status, result.data["total"]["gpu_hours"]) == (1, None)

@@ -9,20 +9,26 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
 from itertools import chain, pairwise
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 from gpumem_exporter.prometheus.api import Prometheus, Series, TooLarge
-from gpumem_exporter.prometheus.promql import one_of
+from gpumem_exporter.prometheus.promql import narrowed, one_of, select
+
+from .spans import Span, Window
 
 Labels = dict[str, str]
-Query = Callable[[str], str]  # from the length of a window, such as "60000ms"
+Values = list[tuple[Labels, float]]  # one for each series
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 # The values of the `state` label that count as waste in the recorded series.
 WASTE_STATES = ("unused", "idle", "stopped", "orphaned", "stalled")
+# In a query, this stands for the length of the window that the query is evaluated over. It can't
+# be a part of a label's value, because quoting escapes it.
+WINDOW = "\0"
 
 _SHORTEST_PART_MS = 60_000
 _QUERIES_AT_ONCE = 4  # Prometheus runs 20, and its rules need some
@@ -31,50 +37,21 @@ _RECENT_SECONDS = 600
 _MAX_WINDOWS = 10_000  # Prometheus allows 11,000
 _MAX_NAMED = 100  # in one matcher, which must fit in a URL
 
-Selector = Callable[[str], str]  # from one more matcher, which may be empty
 
+class SeriesSpan(NamedTuple):
+    """A series, and a span in which it existed."""
 
-class Span(NamedTuple):
-    """A period of time, in Unix seconds."""
-
-    start: float
-    end: float
+    labels: Labels
+    span: Span
 
     @property
-    def seconds(self) -> float:
-        return self.end - self.start
-
-    def overlap(self, other: "Span") -> "Span | None":
-        both = Span(max(self.start, other.start), min(self.end, other.end))
-        return both if both.seconds >= 0 else None
-
-    def last(self, seconds: float) -> "Span":
-        return Span(max(self.start, self.end - seconds), self.end)
+    def node(self) -> str:
+        return node_of(self.labels)
 
 
-def joined(spans: list[Span], within: float = 0) -> list[Span]:
-    """Sort spans, and merge those that overlap or are at most `within` seconds apart."""
-    result: list[Span] = []
-    for span in sorted(spans):
-        if result and span.start <= result[-1].end + within:
-            result[-1] = Span(result[-1].start, max(result[-1].end, span.end))
-        else:
-            result.append(span)
-    return result
-
-
-def gaps_between(spans: list[Span], whole: Span) -> list[Span]:
-    """Return the parts of `whole` outside `spans`, which must be sorted and must not overlap."""
-    inside = [both for span in spans if (both := span.overlap(whole))]
-    edges = [Span(whole.start, whole.start), *inside, Span(whole.end, whole.end)]
-    return [Span(before.end, after.start) for before, after in pairwise(edges)]
-
-
-class Window(NamedTuple):
-    """What a query gave for one series, in one part of a span."""
-
-    span: Span
-    value: float
+def over_time(function: str, selector: str) -> str:
+    """Return PromQL that applies a function such as max or count to the samples in a WINDOW."""
+    return f"{function}_over_time({selector}[{WINDOW}])"
 
 
 class Archive:
@@ -89,18 +66,16 @@ class Archive:
         self.server, self._matchers, self.until, self.now = server, matchers, until, now
 
     def select(self, metric: str, *matchers: str) -> str:
-        return f"{metric}{{{', '.join(filter(None, (*self._matchers, *matchers)))}}}"
+        return select(metric, *self._matchers, *matchers)
 
     def has(self, selector: str, span: Span) -> bool:
         """Ask the index whether a series exists. This is quick, but can be off by hours or days."""
         return bool(self.server.label_values("__name__", selector, *span))
 
-    def instant(self, query: str, time: float) -> list[tuple[Labels, float]]:
-        return [
-            (_nameless(labels), value) for labels, [(_, value)] in self.server.query(query, time)
-        ]
+    def instant(self, query: str, time: float) -> Values:
+        return [(labels, value) for labels, [(_, value)] in self.server.query(query, time)]
 
-    def windows(self, query: Query, span: Span, count: int) -> list[tuple[Labels, list[Window]]]:
+    def windows(self, query: str, span: Span, count: int) -> list[tuple[Labels, list[Window]]]:
         """Evaluate `query` in about `count` windows that hold each sample of `span` once.
 
         Thanos, Mimir and VictoriaMetrics move a range query's times to multiples of its step. So
@@ -117,13 +92,13 @@ class Archive:
         return list(found.values())
 
     def _windows(
-        self, query: Query, start: int, end: int, step: int
+        self, query: str, start: int, end: int, step: int
     ) -> Iterator[tuple[Labels, list[Window]]]:
         """Times are milliseconds. A server that refuses is asked for halves."""
         is_range = start % step == end % step == 0 and end - start > step
         length = step if is_range else end - start
         # Before Prometheus 3 a range holds both of its ends, hence one millisecond less.
-        text = query(f"{max(1, length - 1)}ms")
+        text = query.replace(WINDOW, f"{max(1, length - 1)}ms")
         try:
             if is_range:
                 times = (start + step) / 1000, end / 1000, step / 1000
@@ -139,37 +114,29 @@ class Archive:
             yield from self._windows(query, middle, end, step)
             return
         for labels, samples in answer:
-            yield _nameless(labels), [Window(Span(t - length / 1000, t), v) for t, v in samples]
+            yield labels, [Window(Span(t - length / 1000, t), v) for t, v in samples]
 
-    def fold(
-        self, query: Query, span: Span, combine: Callable[[list[float]], float] = max
-    ) -> list[tuple[Labels, float]]:
+    def fold(self, query: str, span: Span, combine: Callable[[list[float]], float] = max) -> Values:
         """Return one value for each series. If the span was split, `combine` joins the parts."""
         found = self.windows(query, span, 1)
         return [(labels, combine([part.value for part in parts])) for labels, parts in found]
 
-    def highest(self, selector: str, span: Span) -> list[tuple[Labels, float]]:
-        return self.fold(lambda window: f"max_over_time({selector}[{window}])", span)
+    def highest(self, selector: str, span: Span) -> Values:
+        return self.fold(over_time("max", selector), span)
 
-    def latest(self, selector: str, span: Span) -> list[tuple[Labels, float]]:
+    def latest(self, selector: str, span: Span) -> Values:
         """Return each series' last value. If all lasted to the end, only the end is read."""
-
-        def read(part: Span) -> list[tuple[Labels, float]]:
-            return self.fold(lambda w: f"last_over_time({selector}[{w}])", part, itemgetter(-1))
-
+        query, last = over_time("last", selector), itemgetter(-1)
         with suppress(TooLarge):
-            found = read(recent := span.last(_RECENT_SECONDS))
+            found = self.fold(query, recent := span.last(_RECENT_SECONDS), last)
             if recent == span or len(found) >= len(self.server.series(selector, *span)):
                 return found
-        return read(span)
+        return self.fold(query, span, last)
 
-    def minutes(self, selector: str, span: Span, by: str) -> list[tuple[Labels, float]]:
+    def minutes(self, selector: str, span: Span, by: str) -> Values:
         """Add up a series that the rules record each minute for each owner, node and state."""
         one = "cluster, instance, node, user, namespace, pod, workload, job_id, job_name, account"
-
-        def query(window: str) -> str:
-            return f"sum {by} (max by ({one}, state) (sum_over_time({selector}[{window}])))"
-
+        query = f"sum {by} (max by ({one}, state) ({over_time('sum', selector)}))"
         return self.fold(query, span, sum)
 
     def samples(self, selector: str, span: Span) -> list[Series]:
@@ -186,13 +153,71 @@ class Archive:
 
         # VictoriaMetrics returns the marker that ends a series, as NaN.
         return [
-            Series(_nameless(labels), real)
+            Series(labels, real)
             for labels, samples in answer
             if (real := [(time, value) for time, value in samples if math.isfinite(value)])
         ]
 
+    def _hourly(self, query: str, span: Span) -> list[tuple[Labels, list[Window]]]:
+        return self.windows(query, span, min(_MAX_WINDOWS, math.ceil(span.seconds / _HOUR) or 1))
+
+    def rough_presences(self, selector: str, span: Span) -> list[SeriesSpan]:
+        """Return when each series existed, to within an hour."""
+        found = self._hourly(over_time("max", selector), span)
+        return [SeriesSpan(labels, hours[0].span.hull(hours[-1].span)) for labels, hours in found]
+
+    def presences(self, selector: str, span: Span) -> list[SeriesSpan]:
+        """Return when each series existed, to the scrape, without reading all its samples."""
+        found = self._hourly(over_time("count", selector), span)
+        ends = [(labels, {hours[0].span, hours[-1].span}) for labels, hours in found]
+        return [
+            SeriesSpan(labels, Span(samples[0][0], samples[-1][0]))
+            for labels, samples in self._samples_in(selector, ends)
+        ]
+
+    def stamps(self, selector: str, span: Span, unless: str = "") -> list[SeriesSpan]:
+        """For series whose value is a time, return a span from each value to its last sample.
+
+        With `unless`, an hour is left out if that selector then has a series of the same owner and
+        node. Half as many samples are then read, so a value that soon changed may be missed.
+        """
+        query, ends = over_time("max", selector), []
+        if unless:
+            owner = "cluster, instance, job_id, namespace, pod"
+            query += f" unless on ({owner}) {over_time('count', unless)}"
+        for labels, hours in self._hourly(query, span):
+            # The times only rise, so a value that was no hour's highest ended where a higher began.
+            last = {hour.value: hour.span for hour in hours}
+            first = {} if unless else {hour.value: hour.span for hour in reversed(hours)}
+            ends.append((labels, {*last.values(), *first.values()}))
+        return [
+            SeriesSpan(labels, Span(min(stamp, last), last))  # the node's clock may be ahead
+            for labels, samples in self._samples_in(selector, ends)
+            for stamp, last in {value: time for time, value in samples}.items()
+        ]
+
+    def _samples_in(self, selector: str, wanted: list[tuple[Labels, set[Span]]]) -> list[Series]:
+        """Read each series' samples in its own spans. Series that share a span share a query."""
+        owners: dict[Span, list[Labels]] = defaultdict(list)
+        for labels, spans in wanted:
+            for span in spans:
+                owners[span].append(labels)
+
+        def read(span: Span) -> list[Series]:
+            label = "pod" if "pod" in owners[span][0] else "job_id"
+            names = {labels.get(label, "") for labels in owners[span]}
+            matcher = one_of(label, names) if len(names) <= _MAX_NAMED else ""
+            return self.samples(narrowed(selector, matcher), span)
+
+        found = {frozenset(labels.items()): Series(labels, []) for labels, _ in wanted}
+        for labels, samples in chain.from_iterable(in_parallel(read, sorted(owners))):
+            if series := found.get(frozenset(labels.items())):
+                series.samples.extend(samples)
+        return [series for series in found.values() if series.samples]
+
+    @cached_property
     def oldest(self) -> float | None:
-        """Return when the exporter's series begin, within the last year. None if there are none."""
+        """When the exporter's series begin, within the last year. None if there are none."""
         up = self.select("gpumem_up")
         # A month at a time: for a span of over 40 days, VictoriaMetrics' index ignores the times.
         months = (
@@ -206,15 +231,9 @@ class Archive:
             has_earlier = self.has(up, Span(before, middle))
             before, after = (before, middle) if has_earlier else (middle, after)
         day = Span(before // 60 * 60, min(self.now, after + _DAY))
-        found = self.windows(
-            lambda w: f"count(count_over_time({up}[{w}]))", day, int(day.seconds // 60) or 1
-        )
+        query = f"count({over_time('count', up)})"
+        found = self.windows(query, day, int(day.seconds // 60) or 1)
         return found[0][1][0].span.start if found else before
-
-
-def _nameless(labels: Labels) -> Labels:
-    """Drop the metric's name, which VictoriaMetrics keeps in the result of a function."""
-    return {name: value for name, value in labels.items() if name != "__name__"}
 
 
 def in_groups(items: Iterable[_Item], size: int) -> list[list[_Item]]:
@@ -231,17 +250,6 @@ def in_parallel(ask: Callable[[_Item], _Result], items: Iterable[_Item]) -> list
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-class SeriesSpan(NamedTuple):
-    """A series, and a span in which it existed."""
-
-    labels: Labels
-    span: Span
-
-    @property
-    def node(self) -> str:
-        return node_of(self.labels)
-
-
 def node_of(labels: Labels) -> str:
     return labels.get("node") or labels.get("instance", "")
 
@@ -251,73 +259,13 @@ def program_of(labels: Labels) -> str | None:
     return labels.get("_program") or labels.get("command")
 
 
-def hourly(
-    archive: Archive, selector: str, span: Span, function: str = "max", unless: str = ""
-) -> list[tuple[Labels, list[Window]]]:
-    """Evaluate `function`_over_time for each hour of `span`.
-
-    An hour is left out if the selector `unless` then has a series of the same owner and node.
-    """
-
-    def query(window: str) -> str:
-        owner = "cluster, instance, job_id, namespace, pod"
-        rest = unless and f" unless on ({owner}) count_over_time({unless}[{window}])"
-        return f"{function}_over_time({selector}[{window}]){rest}"
-
-    count = min(_MAX_WINDOWS, math.ceil(span.seconds / _HOUR) or 1)
-    return archive.windows(query, span, count)
+def process_of(labels: Labels) -> tuple[str, ...]:
+    """Return what identifies a process in the whole fleet."""
+    return tuple(labels.get(name, "") for name in ("cluster", "instance", "pid"))
 
 
-def presences(archive: Archive, selector: Selector, span: Span) -> list[SeriesSpan]:
-    """Return when each series existed, to the scrape, without reading all its samples."""
-    found = hourly(archive, selector(""), span, "count")
-    ends = [(labels, {windows[0].span, windows[-1].span}) for labels, windows in found]
-    return [
-        SeriesSpan(labels, Span(samples[0][0], samples[-1][0]))
-        for labels, samples in _samples_in(archive, selector, ends)
-    ]
-
-
-def stamps(
-    archive: Archive, selector: Selector, span: Span, changes: bool = True, unless: str = ""
-) -> list[SeriesSpan]:
-    """For series whose value is a time, return spans from each value to its last sample.
-
-    If `changes` is false, half as many samples are read, and a value that came and went within
-    one hour is missed.
-    """
-    ends = []
-    for labels, windows in hourly(archive, selector(""), span, "max", unless):
-        # The times only rise, so a value that was no window's highest ended where a higher began.
-        last = {window.value: window.span for window in windows}
-        first = {window.value: window.span for window in reversed(windows) if changes}
-        ends.append((labels, {*last.values(), *first.values()}))
-    return [
-        SeriesSpan(labels, Span(min(stamp, last), last))  # the node's clock may be ahead
-        for labels, samples in _samples_in(archive, selector, ends)
-        for stamp, last in {value: time for time, value in samples}.items()
-    ]
-
-
-def _samples_in(
-    archive: Archive, selector: Selector, wanted: list[tuple[Labels, set[Span]]]
-) -> list[tuple[Labels, list[tuple[float, float]]]]:
-    """Read each series' samples in its own windows. Series that share a window share a query."""
-    owners: dict[Span, list[Labels]] = defaultdict(list)
-    for labels, spans in wanted:
-        for span in spans:
-            owners[span].append(labels)
-
-    def read(span: Span) -> list[Series]:
-        label = "pod" if "pod" in owners[span][0] else "job_id"
-        names = {labels.get(label, "") for labels in owners[span]}
-        return archive.samples(
-            selector(one_of(label, names) if len(names) <= _MAX_NAMED else ""), span
-        )
-
-    found: dict[frozenset[tuple[str, str]], list[tuple[float, float]]] = defaultdict(list)
-    for labels, samples in chain.from_iterable(in_parallel(read, sorted(owners))):
-        found[frozenset(labels.items())] += samples
-    return [
-        (labels, samples) for labels, _ in wanted if (samples := found[frozenset(labels.items())])
-    ]
+def process_matchers(series: Iterable[Labels]) -> Iterator[str]:
+    """Yield matchers that together cover the processes of these series, and may cover others."""
+    for group in in_groups(sorted(set(map(process_of, series))), _MAX_NAMED):
+        _, instances, pids = zip(*group, strict=True)
+        yield f"{one_of('instance', instances)}, {one_of('pid', pids)}"

@@ -13,16 +13,16 @@ from gpumem_exporter.model.times import find_zone, flag_time
 from gpumem_exporter.prometheus.api import connect
 from gpumem_exporter.prometheus.promql import equals
 
-from .archive import Archive, Span
-from .cluster import cluster_document, read_cluster
+from .archive import Archive
+from .cluster import cluster_report
 from .document import Clock, Document, as_csv, as_html, as_json, as_text
 from .flags import RANKINGS, URL_VARIABLE
-from .job.document import job_document
-from .job.read import read_job
+from .job.document import job_report
 from .job.search import job_target, pod_target, workload_target
-from .moment import moment_document, read_moment
-from .waste import read_waste, waste_document
-from .workload import read_workload, workload_document
+from .moment import moment_report
+from .spans import Span
+from .waste import waste_report
+from .workload import workload_report
 
 NOTHING_FOUND = 1
 _DAY = 86400
@@ -39,12 +39,9 @@ def run(options: Namespace) -> int:
     until = min(now, flag_time("--until", options.until or "now", now, clock.zone))
     cluster = "" if options.cluster is None else equals("cluster", options.cluster)
     with closing(connect(url, options)) as server:
-        document = _read(
-            Archive(server, [options.selector, cluster], until, now), options, clock, now
-        )
-        warnings = [f"The server warned: {warning:.300}" for warning in sorted(server.warnings)[:5]]
-    document = document._replace(notes=[*document.notes, *warnings])
-    _write(document, options)
+        document = _read(Archive(server, [options.selector, cluster], until, now), options, clock)
+    document = document._replace(notes=[*document.notes, *server.warning_notes()])
+    _write(document, options, clock)
     return 0 if document.found else NOTHING_FOUND
 
 
@@ -71,16 +68,16 @@ def _check_flags(options: Namespace) -> None:
         raise UsageError("--html needs a file here: --json or --csv has the standard output")
 
 
-def _read(archive: Archive, options: Namespace, clock: Clock, now: float) -> Document:
+def _read(archive: Archive, options: Namespace, clock: Clock) -> Document:
+    now = archive.now
     rankings, top = list(dict.fromkeys(options.by or RANKINGS)), int(options.top or 10)
     if options.at is not None:
         at = flag_time("--at", options.at, now, clock.zone)
         if at > now + _CLOCK_SKEW_SECONDS:
             raise UsageError(f"--at: {clock.at(at)} is in the future")
         if options.node is None:
-            return cluster_document(read_cluster(archive, min(at, now), rankings), top, clock)
-        moment = read_moment(archive, options.node.strip(), min(at, now))
-        return moment_document(moment, clock)
+            return cluster_report(archive, min(at, now), rankings, top, clock)
+        return moment_report(archive, options.node.strip(), min(at, now), clock)
     since = archive.until - _LOOK_BACK_SECONDS
     if options.since is not None:
         since = flag_time("--since", options.since, now, clock.zone)
@@ -90,24 +87,25 @@ def _read(archive: Archive, options: Namespace, clock: Clock, now: float) -> Doc
     if span.seconds > _MAX_DAYS * _DAY:
         raise UsageError(f"that is more than the limit of {_MAX_DAYS} days. Give a later --since")
     if options.workload is not None:
-        return workload_document(
-            read_workload(archive, workload_target(options.workload), span), clock
-        )
-    if options.job is None and options.pod is None:
-        waste = read_waste(archive, span, options.price)
-        return waste_document(waste, rankings, top, clock)
-    target = pod_target(options.pod) if options.job is None else job_target(options.job)
-    return job_document(read_job(archive, target, span), clock)
+        return workload_report(archive, workload_target(options.workload), span, clock)
+    if options.job is not None:
+        return job_report(archive, job_target(options.job), span, clock)
+    if options.pod is not None:
+        return job_report(archive, pod_target(options.pod), span, clock)
+    return waste_report(archive, span, options.price, rankings, top, clock)
 
 
-def _write(document: Document, options: Namespace) -> None:
+def _write(document: Document, options: Namespace, clock: Clock) -> None:
     """Print the report, then write the page, so that an unwritable file loses only the page."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
     page_is_printed = str(options.html) == "-"
     if options.json or options.csv or page_is_printed:
         sys.stderr.write("".join(f"{printable(notice)}\n" for notice in document.notices))
-        render = as_json if options.json else as_csv if options.csv else as_html
-        sys.stdout.buffer.write(render(document).encode(errors="replace"))
+        if options.csv:
+            text = as_csv(document, clock)
+        else:
+            text = as_json(document) if options.json else as_html(document)
+        sys.stdout.buffer.write(text.encode(errors="replace"))
     else:
         sys.stdout.write(as_text(document))
     if options.html and not page_is_printed:

@@ -4,17 +4,17 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 from gpumem_exporter.model.jobs import Job
 from gpumem_exporter.model.units import duration, size
 from gpumem_exporter.prometheus.promql import equals, literal, matches
 
-from .archive import Archive, Labels, Span, node_of, presences, program_of, stamps
+from .archive import Archive, Labels, Values, node_of, process_of, program_of
 from .document import Clock, Document, Record, Section, Table, first_few, ran_out
+from .spans import Span
 
-EVENTS_WITHIN_SECONDS = 900
+_EVENTS_WITHIN_SECONDS = 900
 _CURRENT_SECONDS = 300  # a scrape counts as current for this long, as in Prometheus
 _AROUND_SECONDS = 7 * 86400
 _DEVICE_METRICS = {
@@ -51,9 +51,7 @@ class PastHolder(NamedTuple):
 
     @property
     def record(self) -> Record:
-        figures = {
-            name: getattr(self, name) for name in ("used_bytes", "peak_bytes", "states", "program")
-        }
+        figures = {name: value for name, value in self._asdict().items() if name != "labels"}
         return _picked(self.labels, "pid", "command", *OWNER) | figures
 
 
@@ -79,50 +77,48 @@ class PastScrape(NamedTuple):
     events: list[Event]
 
 
-class NodeAtTime(NamedTuple):
-    node: str
-    at: float
-    scrapes: list[PastScrape]  # several, if clusters share the name
-    # If there is no scrape, these explain why.
-    data_before: float | None = None
-    data_after: float | None = None
-    oldest: float | None = None
-    known_nodes: tuple[str, ...] = ()
-
-
-def read_moment(archive: Archive, node: str, at: float) -> NodeAtTime:
+def moment_report(archive: Archive, node: str, at: float, clock: Clock) -> Document:
     around = Span(at - _AROUND_SECONDS, min(archive.until, at + _AROUND_SECONDS))
-    known = [
-        matcher
-        for matcher in _spellings(node)
-        if archive.has(archive.select("gpumem_up", matcher), around)
-    ]
-    if not known:
-        names = archive.server.label_values("node", archive.select("gpumem_up"), *around)
-        names = names or archive.server.label_values(
-            "instance", archive.select("gpumem_up"), *around
-        )
-        return NodeAtTime(node, at, [], oldest=archive.oldest(), known_nodes=tuple(names))
-    up = partial(archive.select, "gpumem_up", known[0])
-    latest: dict[tuple[str, str], tuple[tuple[float, float], Labels]] = {}
-    for labels, samples in archive.samples(up(), Span(at - _CURRENT_SECONDS, at)):
-        key = labels.get("cluster", ""), node_of(labels)
-        sample, _ = latest.get(key, (None, None))
-        if sample is None or samples[-1] > sample:
-            latest[key] = samples[-1], labels
-    if latest:
-        return NodeAtTime(
-            node,
-            at,
-            [_scrape(archive, *sample, labels) for _, (sample, labels) in sorted(latest.items())],
-        )
-    before = max(
-        (seen.span.end for seen in presences(archive, up, Span(around.start, at))), default=None
+    selectors = (archive.select("gpumem_up", matcher) for matcher in _spellings(node))
+    up = next((selector for selector in selectors if archive.has(selector, around)), None)
+    scrapes, notes = _last_scrapes(archive, up, at) if up else [], []
+    if not scrapes:
+        nothing = f"Prometheus has nothing on {node} at {clock.at(at)}."
+        notes = [nothing, _why_nothing(archive, up, at, around, clock)]
+    for scrape in scrapes:
+        name = node_of(scrape.labels)
+        if at - scrape.at > _OLD_SECONDS:
+            notes.append(f"The last scrape of {name} was {duration(at - scrape.at)} earlier.")
+        if not scrape.driver_answered:
+            notes.append(f"The driver of {name} did not answer then, so who held what is unknown.")
+    return Document(
+        title=f"GPU memory of {node} at {clock.at(at)}",
+        notes=notes,
+        sections=[section for scrape in scrapes for section in _sections(scrape, clock)],
+        data={"report": "moment", "at": at, "nodes": list(map(_record, scrapes))},
+        columns=(*_COLUMNS, *_HOLDER_COLUMNS),
+        rows=[row for scrape in scrapes for row in _rows(scrape)],
+        simulated=any(scrape.simulated for scrape in scrapes),
+        found=any(scrape.driver_answered for scrape in scrapes),
     )
-    after = min(
-        (seen.span.start for seen in presences(archive, up, Span(at, around.end))), default=None
-    )
-    return NodeAtTime(node, at, [], before, after, archive.oldest())
+
+
+def _why_nothing(archive: Archive, up: str | None, at: float, around: Span, clock: Clock) -> str:
+    """Explain why there is no scrape. `up` selects the node's gpumem_up, if the node is known."""
+    if archive.oldest is None or at < archive.oldest:
+        return clock.retention(archive.oldest)
+    sides = []
+    if up:
+        if ends := [span.end for _, span in archive.presences(up, Span(around.start, at))]:
+            sides.append(f"the last scrape before is at {clock.at(max(ends), True)}")
+        if starts := [span.start for _, span in archive.presences(up, Span(at, around.end))]:
+            sides.append(f"the first scrape after is at {clock.at(min(starts), True)}")
+    else:
+        for label in ("node", "instance"):
+            if names := archive.server.label_values(label, archive.select("gpumem_up"), *around):
+                return f"It knows no such node, but {first_few(names, 5)}."
+    details = f": {', and '.join(sides)}" if sides else ""
+    return f"That is a gap in the data{details}."
 
 
 def _spellings(node: str) -> list[str]:
@@ -136,10 +132,19 @@ def _spellings(node: str) -> list[str]:
     return [*exact, *(matches(label, rf"(?i)({short})(:\d+)?") for label in ("node", "instance"))]
 
 
+def _last_scrapes(archive: Archive, up: str, at: float) -> list[PastScrape]:
+    """Return the last scrape of each node that `up` selects. Clusters may share a node's name."""
+    found = archive.samples(up, Span(at - _CURRENT_SECONDS, at))
+    latest = {}
+    for labels, samples in sorted(found, key=lambda series: series.samples[-1]):
+        latest[labels.get("cluster", ""), node_of(labels)] = *samples[-1], labels
+    return [_scrape(archive, *latest[node]) for node in sorted(latest)]
+
+
 def _scrape(archive: Archive, at: float, is_up: float, target: Labels) -> PastScrape:
     place = [equals(name, target.get(name, "")) for name in ("cluster", "instance")]
 
-    def read(metric: str) -> list[tuple[Labels, float]]:
+    def read(metric: str) -> Values:
         """Read this scrape alone, which lists nothing that ended, or the rules' last result."""
         span = Span(at - (RULES_SECONDS if ":" in metric else 0.002), at)
         found = archive.samples(archive.select(metric, *place), span)
@@ -163,7 +168,7 @@ def _scrape(archive: Archive, at: float, is_up: float, target: Labels) -> PastSc
     }
     for labels in allocations.values():
         device(labels).allocations.append(labels)
-    for holder in read_holders(read):
+    for holder in read_holders(read("gpumem_process_memory_used_bytes"), read):
         device(holder.labels).holders.append(holder)
     in_order = [devices[key] for key in sorted(devices, key=lambda key: (len(key[0]), key))]
     simulated = any(value for _, value in read("gpumem_simulated"))
@@ -171,16 +176,16 @@ def _scrape(archive: Archive, at: float, is_up: float, target: Labels) -> PastSc
     return PastScrape(target, at, bool(is_up), simulated, in_order, events)
 
 
-def read_holders(read: Callable[[str], list[tuple[Labels, float]]]) -> list[PastHolder]:
-    """Return the processes on GPUs, largest first. `read` gives the series of a metric."""
+def read_holders(used: Values, read: Callable[[str], Values]) -> list[PastHolder]:
+    """Describe the processes that `used` has, largest first. `read` gives a metric's series."""
 
-    def key(labels: Labels, *more: str) -> tuple[str | None, ...]:
-        return tuple(map(labels.get, ("cluster", "instance", "pid", *more)))
+    def key(labels: Labels) -> tuple[str, ...]:
+        return *process_of(labels), labels.get("gpu_uuid", "")
 
     states = defaultdict(set)
     for labels, _ in read("process:gpumem_memory_bytes:by_state"):
         if labels.get("state") != "unknown":
-            states[key(labels, "gpu_uuid")].add(labels.get("state", "").replace("_", " "))
+            states[key(labels)].add(labels.get("state", "").replace("_", " "))
     for state, metric in (
         ("stalled", "process:gpumem_stalled:seen"),
         ("leaking", "holder:gpumem_leak:held"),
@@ -189,75 +194,28 @@ def read_holders(read: Callable[[str], list[tuple[Labels, float]]]) -> list[Past
     ):
         for labels, value in read(metric):
             if value or state == "leaking":  # its value is the time left
-                states[key(labels, "gpu_uuid")].add(state)
+                states[key(labels)].add(state)
     for names in states.values():
         if "stalled" in names:  # an idle rank waits for the others
             names.discard("idle")
-    programs = {key(labels): program_of(labels) for labels, _ in read("gpumem_process_info")}
-    peaks = {
-        key(labels, "gpu_uuid"): peak for labels, peak in read("gpumem_process_memory_peak_bytes")
-    }
-    holders = {
-        (seat := key(labels, "gpu_uuid")): PastHolder(
-            labels,
-            used,
-            peaks.get(seat),
-            sorted(states[seat]),
-            programs.get(key(labels)) or program_of(labels),
-        )
-        for labels, used in read("gpumem_process_memory_used_bytes")
-    }
-    return [
-        holders[seat]
-        for seat in sorted(holders, key=lambda seat: (-holders[seat].used_bytes, str(seat)))
-    ]
+    programs = {process_of(labels): program_of(labels) for labels, _ in read("gpumem_process_info")}
+    peaks = {key(labels): peak for labels, peak in read("gpumem_process_memory_peak_bytes")}
+    holders = {}  # by key, since replicas repeat a series
+    for labels, used_bytes in used:
+        own, program = key(labels), programs.get(process_of(labels)) or program_of(labels)
+        holders[own] = PastHolder(labels, used_bytes, peaks.get(own), sorted(states[own]), program)
+    return sorted(holders.values(), key=lambda holder: (-holder.used_bytes, key(holder.labels)))
 
 
 def _events(archive: Archive, place: list[str], at: float) -> list[Event]:
-    near = Span(at - EVENTS_WITHIN_SECONDS, min(archive.until, at + EVENTS_WITHIN_SECONDS))
-    events = {
-        (span.start, *(labels.get(name, "") for name in ("gpu", "xid", "pid", "pod"))): Event(
-            span.start, labels
-        )
-        for name in ("device_xid_last_timestamp_seconds", "out_of_memory_timestamp_seconds")
-        for labels, span in stamps(archive, partial(archive.select, f"gpumem_{name}", *place), near)
-        if span.start >= near.start
-    }
+    near = Span(at - _EVENTS_WITHIN_SECONDS, min(archive.until, at + _EVENTS_WITHIN_SECONDS))
+    events = {}
+    for metric in ("device_xid_last_timestamp_seconds", "out_of_memory_timestamp_seconds"):
+        for labels, (time, _) in archive.stamps(archive.select(f"gpumem_{metric}", *place), near):
+            if time >= near.start:
+                what = tuple(labels.get(name, "") for name in ("gpu", "xid", "pid", "pod"))
+                events[time, what] = Event(time, labels)
     return [events[key] for key in sorted(events)]
-
-
-def moment_document(moment: NodeAtTime, clock: Clock) -> Document:
-    notes = [] if moment.scrapes else _why_nothing(moment, clock)
-    for scrape in moment.scrapes:
-        node = node_of(scrape.labels)
-        if moment.at - scrape.at > _OLD_SECONDS:
-            notes.append(
-                f"The last scrape of {node} was {duration(moment.at - scrape.at)} earlier."
-            )
-        if not scrape.driver_answered:
-            notes.append(f"The driver of {node} did not answer then, so who held what is unknown.")
-    return Document(
-        title=f"GPU memory of {moment.node} at {clock.at(moment.at)}",
-        notes=notes,
-        sections=[section for scrape in moment.scrapes for section in _sections(scrape, clock)],
-        data={"report": "moment", "at": moment.at, "nodes": list(map(_record, moment.scrapes))},
-        columns=(*_COLUMNS, *_HOLDER_COLUMNS),
-        records=[row for scrape in moment.scrapes for row in _rows(scrape, clock)],
-        simulated=any(scrape.simulated for scrape in moment.scrapes),
-        found=any(scrape.driver_answered for scrape in moment.scrapes),
-    )
-
-
-def _why_nothing(moment: NodeAtTime, clock: Clock) -> list[str]:
-    nothing = f"Prometheus has nothing on {moment.node} at {clock.at(moment.at)}."
-    if moment.oldest is None or moment.at < moment.oldest:
-        return [nothing, clock.retention(moment.oldest)]
-    if moment.known_nodes:
-        return [nothing, f"It knows no such node, but {first_few(moment.known_nodes, 5)}."]
-    sides = {"last scrape before": moment.data_before, "first scrape after": moment.data_after}
-    known = [f"the {side} is at {clock.at(time, True)}" for side, time in sides.items() if time]
-    details = f": {', and '.join(known)}" if known else ""
-    return [nothing, f"That is a gap in the data{details}."]
 
 
 def _owner(labels: Labels) -> str:
@@ -344,32 +302,31 @@ def _device_record(device: PastDevice) -> Record:
 
 
 def _record(scrape: PastScrape) -> Record:
-    def events(is_xid: bool, *names: str) -> list[Record]:
-        chosen = [event for event in scrape.events if ("xid" in event.labels) == is_xid]
-        return [
-            {"at": at}
-            | _picked(labels, "gpu", "gpu_uuid", *names)
-            | ({} if is_xid else {"program": program_of(labels)})
-            for at, labels in chosen
-        ]
-
+    xids, exits = [], []
+    for at, labels in scrape.events:
+        event = {"at": at} | _picked(labels, "gpu", "gpu_uuid")
+        if "xid" in labels:
+            xids.append(event | {"xid": labels["xid"]})
+        else:
+            details = _picked(labels, "pid", "command", *OWNER, "cause", "why")
+            exits.append(event | details | {"program": program_of(labels)})
     return {
         "cluster": scrape.labels.get("cluster"),
         "node": node_of(scrape.labels),
         "scraped_at": scrape.at,
         "driver_answered": scrape.driver_answered,
         "gpus": list(map(_device_record, scrape.devices)),
-        "xids": events(True, "xid"),
-        "out_of_memory": events(False, "pid", "command", *OWNER, "cause", "why"),
+        "xids": xids,
+        "out_of_memory": exits,
     }
 
 
-def _rows(scrape: PastScrape, clock: Clock) -> Iterator[Record]:
+def _rows(scrape: PastScrape) -> Iterator[Record]:
     """Yield the CSV rows: one for each holder, and one for a GPU that has none."""
     for device in scrape.devices:
         shared = _picked(device.labels, "cluster", "gpu", "gpu_uuid") | {
             "node": node_of(scrape.labels),
-            "scraped_at": clock.iso(scrape.at),
+            "scraped_at": scrape.at,
             "total_bytes": device.figures.get("total_bytes"),
             "given_to": _given_to(device),
         }

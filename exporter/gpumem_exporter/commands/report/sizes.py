@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-from .archive import Archive, Span
+from .archive import Archive, over_time
+from .spans import Span
 
 _GIB = 2**30
 # By model: the profile with the least compute for each size below the whole card, from NVIDIA's MIG
@@ -37,11 +38,8 @@ def read_cards(archive: Archive, at: float) -> list[Size]:
     """Return the models of whole card that the fleet had shortly before a time."""
     total = archive.select("gpumem_device_memory_total_bytes")
     info = archive.select("gpumem_device_info", 'parent_uuid=""')
-
-    def query(window: str) -> str:
-        models = f"group by (gpu_uuid, model) (last_over_time({info}[{window}]))"
-        sizes = f"max by (gpu_uuid) (last_over_time({total}[{window}]))"
-        return f"min by (model) ({models} * on (gpu_uuid) group_left () {sizes})"
-
+    models = f"group by (gpu_uuid, model) ({over_time('last', info)})"
+    sizes = f"max by (gpu_uuid) ({over_time('last', total)})"
+    query = f"min by (model) ({models} * on (gpu_uuid) group_left () {sizes})"
     found = archive.fold(query, Span(at - 300, at))
     return [Size(size_bytes, labels["model"]) for labels, size_bytes in found if "model" in labels]

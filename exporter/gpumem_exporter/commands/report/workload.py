@@ -3,24 +3,24 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 from gpumem_exporter.model.errors import UsageError
 from gpumem_exporter.model.fullness import is_full
 from gpumem_exporter.model.units import duration, size
 from gpumem_exporter.render.chart import ChartSeries
 
-from .archive import Archive, Span
-from .document import Clock, Document, Record, Section, Table, count, first_few
+from .archive import Archive
+from .document import Clock, Document, Record, Section, Table, count, first_few, size_line
 from .job.advice import MARGIN, doubt_about_peak, trouble
-from .job.document import job_notes
-from .job.read import JobReport, add_curves, read_runs
+from .job.document import why_no_runs
+from .job.read import add_curves, read_runs
 from .job.records import VERDICTS, OomExit, Run
 from .job.search import Target
 from .sizes import Size, mig_profiles, read_cards, smallest
+from .spans import Span
 
 MAX_PODS = 2000
 _GIB = 2**30
@@ -37,27 +37,20 @@ _COLOURS = ("var(--blue)", "var(--amber)", "var(--good)", "var(--faint)")  # one
 class Fit(NamedTuple):
     """What a rollout would fit in. If `needed_bytes` is unknown, `why_none` says why."""
 
+    name: str
+    advice: str
     needed_bytes: float | None = None
     mig_profile: str | None = None
     card: str | None = None
     why_none: str | None = None
-    change: Literal["smaller", "same", "larger"] | None = None
-    choices: Sequence[str] = ()  # of the profile and the card, those that bring that change
-
-    @property
-    def name(self) -> str:
-        if self.needed_bytes is None:
-            return f"no size: {self.why_none}"
-        if self.change == "same":
-            return "what it has"
-        return " or ".join(self.choices) or f"a card of {math.ceil(self.needed_bytes / _GIB)} GiB"
 
 
 @dataclass
 class Rollout:
     name: str
     runs: list[Run]  # its pods, oldest first
-    previous_peak_bytes: float | None = None
+    previous_peak_bytes: float | None
+    cards: list[Size]  # that the fleet has
 
     @property
     def span(self) -> Span:
@@ -89,45 +82,63 @@ class Rollout:
     @property
     def bytes_per_second(self) -> float | None:
         worst = self.verdict
-        rates = (
-            each.bytes_per_second
-            for run in self.runs
-            for each in run.growth
-            if each.verdict == worst
-        )
-        return max(filter(None, rates), default=None)
+        growth = [each for run in self.runs for each in run.growth if each.verdict == worst]
+        return max(filter(None, (each.bytes_per_second for each in growth)), default=None)
 
     @property
     def oom_exits(self) -> list[OomExit]:
-        return sorted(
-            (each for run in self.runs for each in run.oom_exits), key=lambda each: each.at
+        exits = (each for run in self.runs for each in run.oom_exits)
+        return sorted(exits, key=lambda each: each.at)
+
+    @cached_property
+    def fit(self) -> Fit:
+        return _fit(self)
+
+    @property
+    def advice(self) -> str:
+        worst_first = sorted(
+            self.runs,
+            key=lambda run: (not run.oom_exits, VERDICTS.index(run.verdict), -run.span.end),
         )
+        return next(filter(None, map(trouble, worst_first)), self.fit.advice)
 
 
-class WorkloadReport(NamedTuple):
-    pods: JobReport
-    rollouts: list[Rollout]  # oldest first
-    cards: list[Size]
-
-
-def read_workload(archive: Archive, target: Target, span: Span) -> WorkloadReport:
+def workload_report(archive: Archive, target: Target, span: Span, clock: Clock) -> Document:
     for metric in ("gpumem_allocation_start_time_seconds", "gpumem_process_memory_used_bytes"):
-        if (
-            len(archive.server.label_values("pod", archive.select(metric, target.owner), *span))
-            > MAX_PODS
-        ):
-            raise UsageError(
-                f"{target.name} has over the limit of {MAX_PODS:,} pods. Give a later --since"
-            )
-    pods = read_runs(archive, target, span)
-    rollouts = _rollouts(pods.runs)
+        pods = archive.server.label_values("pod", archive.select(metric, target.owner), *span)
+        if len(pods) > MAX_PODS:
+            cause = f"{target.name} has over the limit of {MAX_PODS:,} pods"
+            raise UsageError(f"{cause}. Give a later --since")
+    runs, left_out = read_runs(archive, target, span)
+    cards = read_cards(archive, max(run.span.end for run in runs)) if runs else []
+    rollouts = _rollouts(runs, cards)
     drawn = [rollout.largest for rollout in rollouts[-len(_COLOURS) :]]
     add_curves(archive, target, [(run, run.fullest) for run in drawn if run.fullest])
-    cards = read_cards(archive, max(run.span.end for run in pods.runs)) if rollouts else []
-    return WorkloadReport(pods, rollouts, cards)
+    notes = [] if runs else why_no_runs(archive, target, span, clock)
+    if gaps := sum(bool(run.gaps) for run in runs):
+        notes.append(
+            f"The data of {count(gaps, 'pod')} has gaps, which may hide a peak or an exit."
+        )
+    if left_out:
+        notes.append(f"{count(left_out, 'earlier pod')} of the same names: give --until.")
+    if any("#" in rollout.name for rollout in rollouts):
+        notes.append(
+            "Its pods' names have no revision, so pods that started together count as a rollout."
+        )
+    records = list(map(_record, rollouts))
+    return Document(
+        title=f"GPU memory of {target.name}",
+        notes=notes,
+        sections=[_section(target, rollouts, clock)] if runs else [],
+        data={"report": "workload", "since": span.start, "until": span.end, "rollouts": records},
+        columns=[key for key in (records[0] if records else ["rollout"]) if key != "out_of_memory"],
+        rows=records,
+        simulated=any(run.simulated for run in runs),
+        found=bool(runs),
+    )
 
 
-def _rollouts(runs: list[Run]) -> list[Rollout]:
+def _rollouts(runs: list[Run], cards: list[Size]) -> list[Rollout]:
     """Group pods by the revision in their names, or else by when they started."""
     groups: dict[tuple[str, str], list[Run]] = defaultdict(list)
     waves: Counter[str] = Counter()
@@ -142,18 +153,15 @@ def _rollouts(runs: list[Run]) -> list[Rollout]:
             waves[cluster] += 1
         groups[cluster, f"#{waves[cluster]}"].append(run)
     has_clusters = len({cluster for cluster, _ in groups}) > 1
-    by_cluster: dict[str, list[Rollout]] = defaultdict(list)
+    rollouts, last_peaks = [], dict[str, float | None]()  # by cluster
     for (cluster, name), pods in groups.items():
-        by_cluster[cluster].append(Rollout(f"{cluster}/{name}" if has_clusters else name, pods))
-    for rollouts in by_cluster.values():
-        for before, after in pairwise(rollouts):
-            after.previous_peak_bytes = before.peak_bytes or before.previous_peak_bytes
-    return sorted(
-        (each for rollouts in by_cluster.values() for each in rollouts), key=lambda each: each.span
-    )
+        before = last_peaks.get(cluster)
+        rollouts.append(Rollout(f"{cluster}/{name}" if has_clusters else name, pods, before, cards))
+        last_peaks[cluster] = rollouts[-1].peak_bytes or before
+    return sorted(rollouts, key=lambda rollout: rollout.span)
 
 
-def _fit(rollout: Rollout, cards: list[Size]) -> Fit:
+def _fit(rollout: Rollout) -> Fit:
     gpu, peak, runs = rollout.largest.fullest, rollout.peak_bytes, rollout.runs
     doubts = [doubt_about_peak(run, run.seen_seconds < _WELL_SEEN_SECONDS) for run in runs]
     obstacles = {
@@ -167,7 +175,8 @@ def _fit(rollout: Rollout, cards: list[Size]) -> Fit:
     }
     why_none = next((cause for cause, holds in obstacles.items() if holds), None)
     if why_none or not (gpu and peak and gpu.size_bytes):
-        return Fit(why_none=why_none or "its peak is unknown")
+        why_none = why_none or "its peak is unknown"
+        return Fit(f"no size: {why_none}", f"No advice on size: {why_none}.", why_none=why_none)
     needed, has = peak * MARGIN, gpu.size_bytes
     if not is_full(has - peak, has):
         needed = min(needed, has)  # it has been seen to run in that
@@ -178,77 +187,25 @@ def _fit(rollout: Rollout, cards: list[Size]) -> Fit:
             Size(has, name) if _SAME_SIZE_RATIO <= least / has <= 1 else Size(least, name)
             for least, name in profiles
         ]
-    profile, card = smallest(profiles, needed), smallest(cards, needed)
+    profile, card = smallest(profiles, needed), smallest(rollout.cards, needed)
     choices = [
         prefix + each.name
         for prefix, each in (("MIG ", profile), ("", card))
         if each and (needed > has or each.size_bytes < _SAME_SIZE_RATIO * has)
     ]
-    fit = Fit(
-        needed, profile.name if profile else None, card.name if card else None, choices=choices
-    )
-    return fit._replace(change="larger" if needed > has else "smaller" if choices else "same")
+    name = " or ".join(choices) or f"a card of {math.ceil(needed / _GIB)} GiB"
+    held = f"its peak was {size(peak)} of {size(has)}"
+    if needed > has:
+        find = "Find what made it need more than the rollout before, or give"
+        advice = f"{find if rollout.needs_more else 'Give'} it more room, with {name}: {held}."
+    elif choices:
+        advice = f"The smallest that would hold it is {name}: {held}. Measure its speed there."
+    else:
+        name, advice = "what it has", f"Keep this size of GPU: {held}."
+    return Fit(name, advice, needed, profile.name if profile else None, card.name if card else None)
 
 
-def _advice(rollout: Rollout, fit: Fit) -> str:
-    worst_first = sorted(
-        rollout.runs,
-        key=lambda run: (not run.oom_exits, VERDICTS.index(run.verdict), -run.span.end),
-    )
-    if troubles := next(filter(None, map(trouble, worst_first)), ""):
-        return troubles
-    gpu = rollout.largest.fullest
-    if fit.needed_bytes is None or not (gpu and gpu.size_bytes):
-        return f"No advice on size: {fit.why_none}."
-    peak = f"its peak was {size(rollout.peak_bytes)} of {size(gpu.size_bytes)}"
-    if fit.change == "larger":
-        first = (
-            "Find what made it need more than the rollout before, or give"
-            if rollout.needs_more
-            else "Give"
-        )
-        return f"{first} it more room, with {fit.name}: {peak}."
-    if fit.change == "smaller":
-        return f"The smallest that would hold it is {fit.name}: {peak}. Measure its speed there."
-    return f"Keep this size of GPU: {peak}."
-
-
-def workload_document(workload: WorkloadReport, clock: Clock) -> Document:
-    name, rollouts = workload.pods.target.name, workload.rollouts
-    fits = [_fit(rollout, workload.cards) for rollout in rollouts]
-    records = [_record(rollout, fit) for rollout, fit in zip(rollouts, fits, strict=True)]
-    notes = [] if rollouts else job_notes(workload.pods, clock)
-    if gaps := sum(bool(run.gaps) for run in workload.pods.runs):
-        notes.append(
-            f"The data of {count(gaps, 'pod')} has gaps, which may hide a peak or an exit."
-        )
-    if workload.pods.runs_left_out:
-        notes.append(
-            f"{count(workload.pods.runs_left_out, 'earlier pod')} of the same names: give --until."
-        )
-    if any("#" in rollout.name for rollout in rollouts):
-        notes.append(
-            "Its pods' names have no revision, so pods that started together count as a rollout."
-        )
-    in_csv = [
-        record
-        | {"started_at": clock.iso(rollout.span.start), "last_seen_at": clock.iso(rollout.span.end)}
-        for rollout, record in zip(rollouts, records, strict=True)
-    ]
-    since, until = workload.pods.looked_at
-    return Document(
-        title=f"GPU memory of {name}",
-        notes=notes,
-        sections=[_section(workload, fits, clock)] if rollouts else [],
-        data={"report": "workload", "since": since, "until": until, "rollouts": records},
-        columns=[key for key in (records[0] if records else ["rollout"]) if key != "out_of_memory"],
-        records=in_csv,
-        simulated=any(run.simulated for run in workload.pods.runs),
-        found=bool(rollouts),
-    )
-
-
-def _record(rollout: Rollout, fit: Fit) -> Record:
+def _record(rollout: Rollout) -> Record:
     gpu, exits = rollout.largest.fullest, rollout.oom_exits
     hosts = [run.host.host_peak_bytes for run in rollout.runs if run.host]
     return {
@@ -267,20 +224,19 @@ def _record(rollout: Rollout, fit: Fit) -> Record:
         "growth_bytes_per_second": rollout.bytes_per_second,
         "gpu_oom_exits": sum(bool(each.gpu) for each in exits),
         "host_oom_exits": sum(not each.gpu for each in exits),
-        **{
-            name: getattr(fit, name) for name in ("needed_bytes", "mig_profile", "card", "why_none")
-        },
-        "advice": _advice(rollout, fit),
+        "needed_bytes": rollout.fit.needed_bytes,
+        "mig_profile": rollout.fit.mig_profile,
+        "card": rollout.fit.card,
+        "why_none": rollout.fit.why_none,
+        "advice": rollout.advice,
         "out_of_memory": [each._asdict() for each in exits],
     }
 
 
-def _section(workload: WorkloadReport, fits: list[Fit], clock: Clock) -> Section:
-    rollouts, name = workload.rollouts, workload.pods.target.name
-    pairs = list(zip(rollouts, fits, strict=True))
+def _section(target: Target, rollouts: list[Rollout], clock: Clock) -> Section:
     # After a rollback, the current rollout is not the last to have started.
     end = max(rollout.span.end for rollout in rollouts)
-    current, fit = [pair for pair in pairs if pair[0].span.end > end - 120][-1]
+    current = [rollout for rollout in rollouts if rollout.span.end > end - 120][-1]
     jumps = [
         f"{each.name} held {size(each.peak_bytes)}, up from {size(each.previous_peak_bytes)}"
         for each in reversed(rollouts)
@@ -291,17 +247,6 @@ def _section(workload: WorkloadReport, fits: list[Fit], clock: Clock) -> Section
         facts.append(("NEEDS MORE", first_few(jumps, 3, "; ") + "."))
     if exits := current.oom_exits:
         facts.append(("Last OOM", f"{clock.at(exits[-1].at)}. {exits[-1].why}".strip()))
-    header = (
-        "rollout",
-        "start",
-        "growth",
-        "would fit",
-        "time",
-        "pods",
-        "peak",
-        "change",
-        "OOM exits",
-    )
     start = rollouts[-len(_COLOURS) :][0].span.start
     curves = [
         ChartSeries(rollout.name, colour, [(time - start, held) for time, held in gpu.curve])
@@ -309,31 +254,32 @@ def _section(workload: WorkloadReport, fits: list[Fit], clock: Clock) -> Section
         if (gpu := rollout.largest.fullest)
     ]
     if (gpu := current.largest.fullest) and gpu.size_bytes:
-        level = [(0, gpu.size_bytes), (end - start, gpu.size_bytes)]
-        curves.append(ChartSeries("size", "var(--warn)", level, dashed=True))
+        curves.append(size_line(gpu.size_bytes, end - start))
+    rows = [_row(rollout, clock) for rollout in reversed(rollouts)]
     return Section(
-        f"{name[0].upper()}{name[1:]}: {count(len(rollouts), 'rollout')}, newest first",
+        f"{target.title}: {count(len(rollouts), 'rollout')}, newest first",
         facts,
-        Table(header, [_row(*pair, clock) for pair in reversed(pairs)], 4, _ROWS_IN_TEXT),
+        Table(list(rows[0]), [list(row.values()) for row in rows], 4, _ROWS_IN_TEXT),
         [("What the largest pod of each of the latest rollouts held, over time", curves)],
-        _advice(current, fit),
+        current.advice,
     )
 
 
-def _row(rollout: Rollout, fit: Fit, clock: Clock) -> tuple[str, ...]:
+def _row(rollout: Rollout, clock: Clock) -> dict[str, str]:
     growth = "LEAKING" if rollout.verdict == "leak" else rollout.verdict.replace("_", " ")
     if rate := rollout.bytes_per_second:
         growth += f", {size(rate * 3600)} an hour"
     change = rollout.change_bytes
     exits = Counter("GPU" if each.gpu else "host RAM" for each in rollout.oom_exits)
-    return (
-        rollout.name,
-        clock.at(rollout.span.start),
-        growth,
-        fit.name,
-        duration(rollout.span.seconds),
-        f"{len(rollout.runs):,}",
-        size(rollout.peak_bytes),
-        "" if change is None else f"{'-' if change < 0 else '+'}{size(abs(change))}",
-        ", ".join(f"{number:,} {kind}" for kind, number in sorted(exits.items())) or "0",
-    )
+    exit_counts = [f"{number:,} {kind}" for kind, number in sorted(exits.items())]
+    return {
+        "rollout": rollout.name,
+        "start": clock.at(rollout.span.start),
+        "growth": growth,
+        "would fit": rollout.fit.name,
+        "time": duration(rollout.span.seconds),
+        "pods": f"{len(rollout.runs):,}",
+        "peak": size(rollout.peak_bytes),
+        "change": "" if change is None else f"{'-' if change < 0 else '+'}{size(abs(change))}",
+        "OOM exits": ", ".join(exit_counts) or "0",
+    }

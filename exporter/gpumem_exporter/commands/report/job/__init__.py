@@ -1,1 +1,1 @@
-"""`report --job` and `--pod`: `read` fills in the records, and `document` presents them."""
+"""`report --job` and `--pod`: `search` finds runs, `read` measures them, `document` tells them."""

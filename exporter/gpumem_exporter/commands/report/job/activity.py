@@ -1,11 +1,13 @@
 """How a run used each of its GPUs: the node's findings and counters, summed over the run."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from gpumem_exporter.analysis.activity import IDLE_SECONDS
-from gpumem_exporter.commands.report.archive import Span, Window, gaps_between, joined
 from gpumem_exporter.prometheus.promql import none_of, one_of
 
+from ..archive import over_time
+from ..spans import Span, Window, gaps_between, joined
 from .records import Run, RunGpu, RunNode
 from .scope import QueryScope
 
@@ -20,19 +22,14 @@ def add_activity(scope: QueryScope) -> None:
     _add_busy_ratios(scope)
 
     def scrapes(metric: str) -> dict[str, float]:
-        selector, by = scope.of_nodes(metric), f"by ({scope.place})"
-        found = scope.archive.fold(
-            lambda w: f"max {by} (count_over_time({selector}[{w}]))", scope.span, sum
-        )
+        query = f"max by ({scope.place}) ({over_time('count', scope.of_nodes(metric))})"
+        found = scope.archive.fold(query, scope.span, sum)
         return {labels[scope.place]: count for labels, count in found}
 
-    waste = scope.of_runs("gpumem_waste_gpus", 'state!="suspect"')
-    found = scope.archive.fold(
-        lambda w: scope.added_up(f"count_over_time({waste}[{w}])", "gpu", "gpu_uuid", "state"),
-        scope.span,
-        sum,
-    )
-    for _, node, labels, count in scope.each(found):
+    waste = over_time("count", scope.of_runs("gpumem_waste_gpus", 'state!="suspect"'))
+    for _, node, labels, count in scope.fold(
+        scope.added_up(waste, "gpu", "gpu_uuid", "state"), sum
+    ):
         scrape = scope.scrape_seconds_by_node.get(node.name, scope.scrape_seconds)
         node.gpu(labels).wasted_seconds[labels["state"]] = count * scrape
     with_findings, every = scrapes("gpumem_findings_version"), scrapes("gpumem_up")
@@ -62,10 +59,7 @@ def _was_mostly_wasted(gpu: RunGpu, seconds: float) -> bool:
 def _add_busy_ratios(scope: QueryScope) -> None:
     """A counter's last value is enough, unless the exporter restarted or some time was not seen."""
     started = scope.of_nodes("process_start_time_seconds")  # the exporter's own
-    restarts = scope.archive.fold(
-        lambda w: f"max_over_time({started}[{w}]) > {scope.span.start}", scope.span
-    )
-    broken = {labels[scope.place] for labels, _ in restarts}
+    broken = scope.nodes_where(f"{over_time('max', started)} > {scope.span.start}", scope.span)
     broken |= {node.name for run, node in scope.parts if _unseen(run, node)}
     counters: dict[RunGpu, dict[str, list[Window]]] = defaultdict(dict)  # by PID
     for _, node, labels, seconds in scope.latest(_ACTIVE, none_of(scope.place, broken)):
@@ -75,17 +69,14 @@ def _add_busy_ratios(scope: QueryScope) -> None:
         counter = scope.of_runs(_ACTIVE, one_of(scope.place, broken))
         by, scrapes = scope.by("gpu", "gpu_uuid", "pid"), scope.span.seconds / scope.scrape_seconds
         count = min(_MAX_WINDOWS, int(scrapes / _SCRAPES_A_WINDOW))
-        answer = scope.archive.windows(
-            lambda w: f"max {by} (last_over_time({counter}[{w}]))", scope.span, count or 1
-        )
+        query = f"max {by} ({over_time('last', counter)})"
+        answer = scope.archive.windows(query, scope.span, count or 1)
         for _, node, labels, windows in scope.each(answer):
             counters[node.gpu(labels)][labels.get("pid", "")] = windows
     for run, node in scope.parts:
         for gpu in node.gpus.values():
             if gpu.pids and counters[gpu].keys() >= gpu.pids:  # not so under MPS or MIG
-                gpu.busy_ratio = _busy_ratio(
-                    list(counters[gpu].values()), node.span, _unseen(run, node)
-                )
+                gpu.busy_ratio = _busy_ratio(counters[gpu].values(), node.span, _unseen(run, node))
 
 
 def _unseen(run: Run, node: RunNode) -> list[Span]:
@@ -93,7 +84,7 @@ def _unseen(run: Run, node: RunNode) -> list[Span]:
     return node.gaps + earlier
 
 
-def _busy_ratio(counters: list[list[Window]], span: Span, unseen: list[Span]) -> float | None:
+def _busy_ratio(counters: Iterable[list[Window]], span: Span, unseen: list[Span]) -> float | None:
     """Windows that touch an unseen time are left out: the counter may or may not have run then."""
     worked, left_out = 0.0, list(unseen)
     for windows in counters:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpumem_exporter.commands.report.document import amount, count
 from gpumem_exporter.model.fullness import is_full
 from gpumem_exporter.model.units import size
 
+from ..document import amount, count
 from .records import JUDGED_AFTER_SECONDS, Run, RunGpu
 
 _GIB = 2**30

@@ -2,8 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import fields
 
-from gpumem_exporter.commands.report.document import (
+from gpumem_exporter.model.units import duration, size
+from gpumem_exporter.render.chart import ChartSeries
+
+from ..archive import Archive
+from ..document import (
     Clock,
     Document,
     Record,
@@ -13,63 +18,64 @@ from gpumem_exporter.commands.report.document import (
     count,
     first_few,
     ran_out,
+    size_line,
 )
-from gpumem_exporter.model.units import duration, size
-from gpumem_exporter.render.chart import ChartSeries
-
+from ..spans import Span
 from .advice import advise, is_at_host_limit, trouble
-from .read import MAX_RUNS_OF_A_NAME, JobReport
-from .records import OWNER_LABELS, Run, RunGpu, RunXid
+from .read import MAX_RUNS_OF_A_NAME, add_curves, read_runs
+from .records import OWNER_LABELS, ReportedGpu, Run, RunGpu, RunXid
+from .search import Target
 
 _MAX_IN_FULL, _ROWS_IN_TEXT = 3, 30
-_GPU_FIELDS = (
-    "node",
-    "gpu",
-    "gpu_uuid",
-    "model",
-    "given",
-    "share",
-    "state",
-    "peak_bytes",
-    "live_bytes",
-    "total_bytes",
-    "quota_bytes",
-    "busy_ratio",
-)
+_MAX_CURVES, _MAX_RUNS_WITH_CURVES = 4, 5
+_GPU_FIELDS = [field.name for field in fields(ReportedGpu)]
 _RUN_COLUMNS = ("run", "run_state", "started_at", "last_seen_at", "gap_seconds", "growth", "advice")
 _MAX_PEAKS = 8
 _JUST_BEFORE_SECONDS = 300
 
 
-def job_document(report: JobReport, clock: Clock) -> Document:
-    runs, is_pod = report.runs, report.target.is_pod
+def job_report(archive: Archive, target: Target, span: Span, clock: Clock) -> Document:
+    runs, left_out = read_runs(archive, target, span)
+    highest = sorted(runs, key=lambda run: (run.peak_bytes or 0, run.span), reverse=True)
+    drawn = [(run, gpu) for run in highest[:_MAX_RUNS_WITH_CURVES] for gpu in _drawn(run)]
+    add_curves(archive, target, drawn)
     related = defaultdict(list)
     for run in runs:
         related[_family(run)].append(run)
     advice = {run: text for family in related.values() for run, text in advise(family).items()}
-    sections = [_overview(report, clock)] if runs[_MAX_IN_FULL:] else []
+    sections = [_overview(target, runs, clock)] if runs[_MAX_IN_FULL:] else []
     for run in _in_full(runs):
-        heading = _heading(run, is_pod)
+        heading = _heading(run, target.is_pod)
         if runs[1:]:
             heading += f" [run {runs.index(run) + 1:,} of {len(runs):,}]"
         charts = [_chart(run, gpu) for gpu in run.gpus if gpu.curve]
         facts = _facts(run, clock)
         sections.append(Section(heading, facts, _gpu_table(run), charts, advice[run]))
+    if runs:
+        notes = _notes(archive, target, runs, left_out, clock)
+    else:
+        notes = why_no_runs(archive, target, span, clock)
+    records = [_record(run, advice[run], clock) for run in runs]
     return Document(
-        title=f"GPU memory of {report.target.name}",
-        notes=job_notes(report, clock),
+        title=f"GPU memory of {target.name}",
+        notes=notes,
         sections=sections,
-        data={
-            "report": "job",
-            "since": report.looked_at.start,
-            "until": report.looked_at.end,
-            "runs": [_record(run, advice[run], clock) for run in runs],
-        },
+        data={"report": "job", "since": span.start, "until": span.end, "runs": records},
         columns=(*OWNER_LABELS, *_RUN_COLUMNS, *_GPU_FIELDS),
-        records=[row for n, run in enumerate(runs, 1) for row in _rows(n, run, advice[run], clock)],
+        rows=[row for n, run in enumerate(runs, 1) for row in _rows(n, run, advice[run])],
         simulated=any(run.simulated for run in runs),
         found=bool(runs),
     )
+
+
+def _drawn(run: Run) -> list[RunGpu]:
+    """Return the GPUs that get a graph: the fullest, those that leak, then the next fullest."""
+    leaking = {(growth.node, growth.gpu) for growth in run.growth if growth.verdict == "leak"}
+    held, fullest = run.held_gpus, run.fullest
+    held.sort(
+        key=lambda gpu: (gpu is not fullest, (gpu.node, gpu.gpu) not in leaking, -gpu.fullness)
+    )
+    return held[:_MAX_CURVES]
 
 
 def _family(run: Run) -> tuple[str | None, ...]:
@@ -88,26 +94,28 @@ def _in_full(runs: list[Run]) -> list[Run]:
     return list(dict.fromkeys((troubled, highest)))
 
 
-def job_notes(report: JobReport, clock: Clock) -> list[str]:
-    name, runs = report.target.name, report.runs
-    if not runs:
-        nothing = f"Prometheus has nothing on {name} from {clock.span(report.looked_at)}."
-        causes = "It may have had no GPU, or been too short for a scrape."
-        if report.oldest is None:
-            return [nothing, clock.retention(None)]
-        if report.oldest >= report.looked_at.end:
-            return [nothing, clock.retention(report.oldest)]
-        if report.oldest > report.looked_at.start:
-            return [f"{nothing} {causes}", clock.retention(report.oldest)]
-        return [f"{nothing} {causes} If it is older, give --since."]
-    notes = []
-    if report.oldest is not None and report.oldest > runs[0].span.start:
-        notes.append(f"Prometheus lacks the start of {name}. {clock.retention(report.oldest)}")
+def why_no_runs(archive: Archive, target: Target, span: Span, clock: Clock) -> list[str]:
+    nothing = f"Prometheus has nothing on {target.name} from {clock.span(span)}."
+    causes = "It may have had no GPU, or been too short for a scrape."
+    if archive.oldest is None or archive.oldest >= span.end:
+        return [nothing, clock.retention(archive.oldest)]
+    if archive.oldest > span.start:
+        return [f"{nothing} {causes}", clock.retention(archive.oldest)]
+    return [f"{nothing} {causes} If it is older, give --since."]
+
+
+def _notes(
+    archive: Archive, target: Target, runs: list[Run], left_out: int, clock: Clock
+) -> list[str]:
+    name, notes = target.name, []
+    begins_with_a_gap = any(gap.start <= run.span.start for run in runs for gap in run.gaps)
+    if begins_with_a_gap and (archive.oldest or 0) > runs[0].span.start:
+        notes.append(f"Prometheus lacks the start of {name}. {clock.retention(archive.oldest)}")
     if len(clusters := {run.owner.get("cluster") for run in runs}) > 1:
         notes.append(f"{len(clusters)} clusters have a {name}: --cluster picks one.")
     names = Counter((*_family(run), run.owner.get("job_id")) for run in runs)
     if max(names.values()) > 1:
-        if report.target.is_pod:
+        if target.is_pod:
             notes.append("The name has been used more than once. Each pod is a run of its own.")
         elif all(run.has_allocations for run in runs):
             notes.append("It was requeued, or its ID was used again. Each run is kept apart.")
@@ -116,16 +124,15 @@ def job_notes(report: JobReport, clock: Clock) -> list[str]:
                 "Its GPU processes came in separate runs. Without allocations, a requeue or a "
                 "reused ID can't be told from a pause between two steps."
             )
-    if report.runs_left_out:
+    if left_out:
         notes.append(
             f"Only the latest {MAX_RUNS_OF_A_NAME} runs of one name are reported. "
-            f"For the {report.runs_left_out:,} before them, give --until."
+            f"For the {left_out:,} before them, give --until."
         )
     return notes
 
 
-def _overview(report: JobReport, clock: Clock) -> Section:
-    runs = report.runs
+def _overview(target: Target, runs: list[Run], clock: Clock) -> Section:
     states = Counter(run.state for run in runs)
     hours = [run.gpu_hours for run in runs]
     total = None if None in hours else sum(filter(None, hours))
@@ -136,13 +143,9 @@ def _overview(report: JobReport, clock: Clock) -> Section:
         "left GPUs unused": sum(any(gpu.state == "unused" for gpu in run.gpus) for run in runs),
         "have gaps in their data": sum(bool(run.gaps) for run in runs),
     }
-    facts = [
-        (
-            "Runs",
-            ", ".join(f"{n:,} {name}" for name, n in (dict(states) | events).items() if n) + ".",
-        ),
-        ("GPU-hours", "unknown." if total is None else f"{amount(total)} given."),
-    ]
+    tally = ", ".join(f"{n:,} {name}" for name, n in (dict(states) | events).items() if n)
+    given = "unknown." if total is None else f"{amount(total)} given."
+    facts = [("Runs", f"{tally}."), ("GPU-hours", given)]
     header = ("run", "name", "start", "state", "growth", "time", "GPUs used", "peak", "of its GPU")
     rows = [
         (
@@ -157,8 +160,7 @@ def _overview(report: JobReport, clock: Clock) -> Section:
         )
         for number, run in enumerate(runs, 1)
     ]
-    name = report.target.name
-    heading = f"{name[0].upper()}{name[1:]}: {count(len(runs), 'run')}"
+    heading = f"{target.title}: {count(len(runs), 'run')}"
     return Section(heading, facts, Table(header, rows, 5, _ROWS_IN_TEXT))
 
 
@@ -196,8 +198,7 @@ def _chart(run: Run, gpu: RunGpu) -> tuple[str, list[ChartSeries]]:
     points = [(time - start, held) for time, held in gpu.curve]
     series = [ChartSeries("held", "var(--blue)", points, gaps=gaps)]
     if gpu.size_bytes:
-        level = [(0, gpu.size_bytes), (end - start, gpu.size_bytes)]
-        series.append(ChartSeries("size", "var(--warn)", level, dashed=True))
+        series.append(size_line(gpu.size_bytes, end - start))
     if exits := [each.at for each in run.oom_exits if (each.node, each.gpu) == (gpu.node, gpu.gpu)]:
         moment = [(min(exits) - start, height) for height in (0, gpu.peak_bytes or 0)]
         series.append(ChartSeries("out of memory", "var(--bad)", moment, dashed=True))
@@ -205,7 +206,7 @@ def _chart(run: Run, gpu: RunGpu) -> tuple[str, list[ChartSeries]]:
 
 
 def _record(run: Run, advice: str, clock: Clock) -> Record:
-    sites = Counter(run.sites).most_common()
+    sites, exits = Counter(run.sites).most_common(), sorted(run.oom_exits, key=lambda each: each.at)
     nodes = sorted(run.nodes.items())
     return {name: run.owner.get(name) for name in OWNER_LABELS} | {
         "state": run.state,
@@ -219,15 +220,10 @@ def _record(run: Run, advice: str, clock: Clock) -> Record:
         "gpus": [_gpu_record(gpu) for gpu in run.gpus],
         "host_peak_bytes": run.host and run.host.host_peak_bytes,
         "host_limit_bytes": run.host and run.host.host_limit_bytes,
-        "growth": {
-            "verdict": run.verdict,
-            "holders": [growth._asdict() for growth in run.growth],
-        },
+        "growth": {"verdict": run.verdict, "holders": [growth._asdict() for growth in run.growth]},
         "sites": [{"site": site, "growth_bytes": grown} for site, grown in sites],
         "xids": [xid._asdict() for xid in sorted(run.xids, key=lambda xid: xid.at)],
-        "out_of_memory": [
-            each._asdict() for each in sorted(run.oom_exits, key=lambda each: each.at)
-        ],
+        "out_of_memory": [each._asdict() for each in exits],
         "orphans": [leftover._asdict() for leftover in run.leftovers],
         "gaps": [{"node": name} | gap._asdict() for name, node in nodes for gap in node.gaps],
         "ending": _ending(run, clock),
@@ -239,21 +235,20 @@ def _gpu_record(gpu: RunGpu) -> Record:
     return {name: getattr(gpu, name) for name in _GPU_FIELDS}
 
 
-def _rows(number: int, run: Run, advice: str, clock: Clock) -> list[Record]:
+def _rows(number: int, run: Run, advice: str) -> list[Record]:
     """Return the CSV rows of a run: one for each GPU."""
     shared: Record = {
         **run.owner,
         "run": number,
         "run_state": run.state,
-        "started_at": clock.iso(run.began_earlier or run.span.start),
-        "last_seen_at": clock.iso(run.span.end),
+        "started_at": run.began_earlier or run.span.start,
+        "last_seen_at": run.span.end,
         "growth": run.verdict,
         "advice": advice,
     }
     gaps = {name: sum(gap.seconds for gap in node.gaps) for name, node in run.nodes.items()}
-    return [shared | _gpu_record(gpu) | {"gap_seconds": gaps[gpu.node]} for gpu in run.gpus] or [
-        shared
-    ]
+    rows = [shared | _gpu_record(gpu) | {"gap_seconds": gaps[gpu.node]} for gpu in run.gpus]
+    return rows or [shared]
 
 
 def _short_name(run: Run) -> str:
@@ -265,11 +260,12 @@ def _short_name(run: Run) -> str:
 
 def _heading(run: Run, is_pod: bool) -> str:
     owner = run.owner
-    name = (
-        f"Pod {owner.get('namespace')}/{owner.get('pod')}" if is_pod else f"Job {_short_name(run)}"
-    )
-    if not is_pod and "job_name" in owner:
-        name += f" ({owner['job_name']})"
+    if is_pod:
+        name = f"Pod {owner.get('namespace')}/{owner.get('pod')}"
+    else:
+        name = f"Job {_short_name(run)}" + (
+            f" ({owner['job_name']})" if "job_name" in owner else ""
+        )
     shown = ("user", "workload", "account", "partition", "cluster")
     return ", ".join([name, *(f"{label} {owner[label]}" for label in shown if label in owner)])
 
@@ -309,9 +305,8 @@ def _gpus(run: Run) -> str:
     states = {"unused": "unused", "idle": "idle", "unknown": "use unknown"}
     groups = {name: [gpu for gpu in gpus if gpu.state == state] for state, name in states.items()}
     groups["NOT GIVEN to it"] = [gpu for gpu in gpus if gpu.given is False]
-    text += (
-        "".join(f"; {name}: {_places(run, group)}" for name, group in groups.items() if group) + "."
-    )
+    listed = [f"{name}: {_places(run, group)}" for name, group in groups.items() if group]
+    text = "; ".join([text, *listed]) + "."
     used = [gpu.busy_ratio for gpu in gpus if gpu.state == "used"]
     if used and None not in used:
         text += f" Busy {sum(filter(None, used)) / len(used):.0%} of the time"
@@ -345,7 +340,6 @@ def _place(run: Run, node: str, gpu: str | None) -> str:
 
 
 def _peaks(run: Run) -> str:
-    held = [gpu for gpu in run.gpus if gpu.peak_bytes is not None]
     if not (fullest := run.fullest):
         if not run.peaks_are_known:
             return "Unknown: Prometheus lacks its peaks."
@@ -357,7 +351,7 @@ def _peaks(run: Run) -> str:
         of = f" of {size(gpu.size_bytes)}{kind} ({ratio})" if gpu.size_bytes else ", size unknown"
         return f"{_place(run, gpu.node, gpu.gpu)}: {size(gpu.peak_bytes)}{of}"
 
-    if len(held) <= _MAX_PEAKS:
+    if len(held := run.held_gpus) <= _MAX_PEAKS:
         text = "; ".join(map(peak, held)) + "."
     else:
         emptiest = min(held, key=lambda gpu: gpu.fullness)
@@ -385,31 +379,25 @@ def _growth(run: Run) -> str:
     if not run.growth:
         return "Steady." if worst == "steady" else "Too short to judge."
     found = [growth for growth in run.growth if growth.verdict == worst]
+    found.sort(key=lambda growth: (-(growth.bytes_per_second or 0), growth.node, growth.gpu or ""))
     holders = []
-    for growth in sorted(
-        found, key=lambda growth: (-(growth.bytes_per_second or 0), growth.node, growth.gpu or "")
-    ):
-        where = (
-            f"{growth.node}'s host RAM"
-            if growth.is_host_ram
-            else _place(run, growth.node, growth.gpu)
-        )
-        rate = (
-            f", {size(growth.bytes_per_second * 3600)} an hour" if growth.bytes_per_second else ""
-        )
-        holders.append(f"{f'PID {growth.pid}' if growth.pid else 'its processes'} on {where}{rate}")
+    for growth in found:
+        who = f"PID {growth.pid}" if growth.pid else "its processes"
+        on_gpu = _place(run, growth.node, growth.gpu)
+        text = f"{who} on {growth.node}'s host RAM" if growth.is_host_ram else f"{who} on {on_gpu}"
+        if growth.bytes_per_second:
+            text += f", {size(growth.bytes_per_second * 3600)} an hour"
+        holders.append(text)
     name = {"leak": "LEAKING", "growing": "Growing", "levelled_off": "Grew, then levelled off"}
     return f"{name[worst]}: {first_few(holders, 2, '; ')}."
 
 
 def _lines(run: Run) -> str:
     if most_first := Counter(run.sites).most_common():
-        if any(each.cause == "leak" for each in run.oom_exits):  # its sentence has the final amount
-            return first_few([site for site, _ in most_first], 3, "; ") + "."
-        return (
-            first_few([f"{site} grew by {size(grown)}" for site, grown in most_first], 3, "; ")
-            + "."
-        )
+        # The sentence on an exit from a leak has the final amount.
+        has_amount = any(each.cause == "leak" for each in run.oom_exits)
+        sites = [site if has_amount else f"{site} grew by {size(by)}" for site, by in most_first]
+        return first_few(sites, 3, "; ") + "."
     if any(gpu.live_bytes is not None for gpu in run.gpus):
         return "Its probe saw no line grow."
     return "Unknown: only the probe can name a line that leaks."
@@ -434,19 +422,18 @@ def _xids(run: Run, clock: Clock) -> str:
 def _ending(run: Run, clock: Clock) -> str:
     """Say what was seen around the end of a run. Prometheus has no exit status."""
     over = "Ended" if run.has_allocations else "Its last GPU process ended"
-    parts = [
-        {
+    end = clock.at(run.span.end)
+    if run.went_on:
+        endings = {"running": " It is running now.", "ended": " It has ended since."}
+        parts = [f"After {end}, where --until stops this report.{endings.get(run.state, '')}"]
+    else:
+        endings = {
             "running": "Running.",
             "ended": f"{over}.",
-            "ended_in_a_gap": f"{over} in a gap in the data, after {clock.at(run.span.end)}.",
-            "unknown": f"Unknown: the data stops at {clock.at(run.span.end)}, while it still ran.",
-        }[run.ending]
-    ]
-    if run.went_on:
-        since = {"running": " It is running now.", "ended": " It has ended since."}.get(
-            run.state, ""
-        )
-        parts = [f"After {clock.at(run.span.end)}, where --until stops this report.{since}"]
+            "ended_in_a_gap": f"{over} in a gap in the data, after {end}.",
+            "unknown": f"Unknown: the data stops at {end}, while it still ran.",
+        }
+        parts = [endings[run.ending]]
     if first := run.first_oom_exit:
         who = f"PID {first.pid}" if first.pid else "It"
         who += f" ({first.program})" if first.program else ""
@@ -461,9 +448,7 @@ def _ending(run: Run, clock: Clock) -> str:
             parts.append("It was last seen at its limit of host RAM.")
         parts.append("Its exit status is unknown.")
     if run.leftovers:
-        left = first_few(
-            sorted({f"PID {orphan.pid} on {orphan.node}" for orphan in run.leftovers}), 2
-        )
+        left = sorted({f"PID {orphan.pid} on {orphan.node}" for orphan in run.leftovers})
         last = clock.at(max(orphan.last_seen_at for orphan in run.leftovers))
-        parts.append(f"It left orphans, last seen at {last}: {left}.")
+        parts.append(f"It left orphans, last seen at {last}: {first_few(left, 2)}.")
     return " ".join(parts)

@@ -12,9 +12,10 @@ from operator import itemgetter
 from statistics import fmean
 from typing import TypeVar
 
-from gpumem_exporter.commands.report.archive import Labels, Span
 from gpumem_exporter.prometheus.promql import equals, one_of
 
+from ..archive import WINDOW, Labels, over_time
+from ..spans import Span
 from .records import RunGpu, RunNode
 from .scope import QueryScope
 
@@ -53,10 +54,8 @@ def _add_gpu_peaks(scope: QueryScope) -> None:
         return
 
     def places(gpus: list[RunGpu]) -> list[str]:
-        return [
-            one_of("gpu", (gpu.gpu for gpu in gpus)),
-            one_of(scope.place, (gpu.node for gpu in gpus)),
-        ]
+        indexes, nodes = [gpu.gpu for gpu in gpus], [gpu.node for gpu in gpus]
+        return [one_of("gpu", indexes), one_of(scope.place, nodes)]
 
     device = scope.of_nodes("gpumem_device_memory_peak_bytes", *places(list(at_most)))
     in_use = sorted(scope.archive.highest(device, scope.span), key=itemgetter(1))
@@ -77,9 +76,8 @@ def _add_host_peaks(scope: QueryScope) -> None:
     if at_most := {node: sum(peaks.values()) for node, peaks in own.items() if len(peaks) > 1}:
         step = _step(scope, _HOST_STEP_SECONDS)
         points = {node: len(peaks) * node.span.seconds / step for node, peaks in own.items()}
-        selector = scope.of_runs(
-            _HOST, names=(node.name for node in _affordable(scope, at_most, points))
-        )
+        names = [node.name for node in _affordable(scope, at_most, points)]
+        selector = scope.of_runs(_HOST, names=names)
         for node, peak in _together(scope, selector, step, lambda node, _: node).items():
             node.host_peak_bytes = max(node.host_peak_bytes or 0, min(peak, at_most.get(node, 0)))
 
@@ -138,6 +136,10 @@ def _in_one_scrape(scope: QueryScope, selector: str, *by: str) -> str:
     return scope.added_up(f"last_over_time({selector}[{window}])", *by)
 
 
+def _highest_at_steps(query: str, step: float) -> str:
+    return f"max_over_time({query}[{WINDOW}:{_ms(step)}])"
+
+
 def _together(
     scope: QueryScope,
     selector: str,
@@ -149,7 +151,7 @@ def _together(
     query = _in_one_scrape(scope, selector, *by)
     found = scope.archive.instant(query, scope.span.end)
     if (span := Span(scope.span.start + scope.scrape_seconds, scope.span.end)).seconds > 0:
-        found += scope.archive.fold(lambda w: f"max_over_time({query}[{w}:{_ms(step)}])", span)
+        found += scope.archive.fold(_highest_at_steps(query, step), span)
     highest_last = scope.each(sorted(found, key=itemgetter(1)))
     return {holder(node, labels): peak for _, node, labels, peak in highest_last}
 
@@ -159,17 +161,12 @@ def add_curve(scope: QueryScope, gpu: RunGpu) -> None:
     selector, scrape = scope.of_runs(_PEAK, equals("gpu_uuid", gpu.gpu_uuid)), scope.scrape_seconds
     count = max(1, min(_CURVE_POINTS, int(scope.span.seconds / scrape / 2)))
     step = max(scrape, min(_GPU_STEP_SECONDS, scope.span.seconds / count / 2))
-
-    def query(window: str) -> str:
-        if len(gpu.pids) == 1:
-            return f"max(max_over_time({selector}[{window}]))"
-        return f"max_over_time({_in_one_scrape(scope, selector)}[{window}:{_ms(step)}])"
-
+    if len(gpu.pids) == 1:
+        query = f"max({over_time('max', selector)})"
+    else:
+        query = _highest_at_steps(_in_one_scrape(scope, selector), step)
     for _, windows in scope.archive.windows(query, scope.span, count):
-        gpu.curve = [
-            (window.span.end, min(window.value, gpu.peak_bytes or window.value))
-            for window in windows
-        ]
+        gpu.curve = [(span.end, min(held, gpu.peak_bytes or held)) for span, held in windows]
 
 
 def _ms(seconds: float) -> str:
@@ -181,7 +178,7 @@ def _add_allocations(scope: QueryScope) -> None:
     found = scope.archive.latest(shares, scope.span)
     # A job of several nodes keeps its whole cards. A share can change as neighbours come and go.
     if any(len(run.nodes) == 1 for run, _ in scope.parts) or any(share != 1 for _, share in found):
-        found = scope.archive.fold(lambda w: f"avg_over_time({shares}[{w}])", scope.span, fmean)
+        found = scope.archive.fold(over_time("avg", shares), scope.span, fmean)
     for _, node, labels, share in scope.each(found):
         node.gpu(labels).share = share
     if not found:
@@ -227,11 +224,8 @@ def _add_pools(scope: QueryScope) -> None:
     if scope.is_one_run and len(scope.parts[0][0].nodes) > 1:
         fullest = sorted((gpu for _, gpu in scope.gpus()), key=lambda gpu: -gpu.fullness)
         uuids = one_of("gpu_uuid", (gpu.gpu_uuid for gpu in fullest[:_MAX_GPUS_WITH_LIVE_BYTES]))
-    selector = scope.of_runs("gpumem_process_pool_live_bytes", uuids)
-    found = scope.archive.fold(
-        lambda w: scope.added_up(f"max_over_time({selector}[{w}])", "gpu", "gpu_uuid"), scope.span
-    )
-    for _, node, labels, live in scope.each(found):
+    most = over_time("max", scope.of_runs("gpumem_process_pool_live_bytes", uuids))
+    for _, node, labels, live in scope.fold(scope.added_up(most, "gpu", "gpu_uuid")):
         gpu = node.gpu(labels)
         gpu.live_bytes = min(live, gpu.peak_bytes or live)
     for _, node, labels, count in scope.latest("gpumem_process_pool_failed_allocations_total"):

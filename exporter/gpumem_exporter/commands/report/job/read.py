@@ -1,11 +1,10 @@
 """Reads all that Prometheus has on a job or pod: its runs, their figures and their events."""
 
 from collections import Counter
-from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from gpumem_exporter.commands.report.archive import Archive, Span, in_parallel, program_of, stamps
-
+from ..archive import Archive, in_parallel, program_of
+from ..spans import Span
 from .activity import add_activity
 from .memory import add_curve, add_memory
 from .records import OomExit, Run, RunGpu, RunGrowth, RunXid
@@ -13,38 +12,16 @@ from .scope import QueryScope, add_coverage, scopes
 from .search import Target, find_runs
 
 MAX_RUNS_OF_A_NAME = 50
-_MAX_CURVES, _MAX_RUNS_WITH_CURVES = 4, 5
 _GROWING = 2  # of gpumem_growth_trend
 _EXPORTED_WITHIN_SECONDS = 300  # an event's series appears after the event, and then stays
 
 
-class JobReport(NamedTuple):
-    target: Target
-    looked_at: Span
-    runs: list[Run]  # oldest first
-    runs_left_out: int
-    oldest: float | None  # when the server's data begins; read only if some data is missing
-
-
-def read_job(archive: Archive, target: Target, span: Span) -> JobReport:
-    report = read_runs(archive, target, span)
-    highest = sorted(report.runs, key=lambda run: (run.peak_bytes or 0, run.span), reverse=True)
-    add_curves(
-        archive,
-        target,
-        [(run, gpu) for run in highest[:_MAX_RUNS_WITH_CURVES] for gpu in _drawn(run)],
-    )
-    return report
-
-
-def read_runs(archive: Archive, target: Target, span: Span) -> JobReport:
-    """Read everything but the curves."""
+def read_runs(archive: Archive, target: Target, span: Span) -> tuple[list[Run], int]:
+    """Return the runs, oldest first and without their curves, and how many were left out."""
     found = find_runs(archive, target, span)
     runs = _latest_of_each_name(found)
     in_parallel(_measure, scopes(archive, runs, target.is_pod))
-    begins_with_a_gap = any(gap.start <= run.span.start for run in runs for gap in run.gaps)
-    oldest = archive.oldest() if begins_with_a_gap or not runs else None
-    return JobReport(target, span, runs, len(found) - len(runs), oldest)
+    return runs, len(found) - len(runs)
 
 
 def add_curves(archive: Archive, target: Target, drawn: list[tuple[Run, RunGpu]]) -> None:
@@ -69,28 +46,16 @@ def _latest_of_each_name(runs: list[Run]) -> list[Run]:
     return kept[::-1]
 
 
-def _drawn(run: Run) -> list[RunGpu]:
-    """Return the GPUs that get a graph: the fullest, those that leak, then the next fullest."""
-    leaking = {(growth.node, growth.gpu) for growth in run.growth if growth.verdict == "leak"}
-    held, fullest = [gpu for gpu in run.gpus if gpu.peak_bytes is not None], run.fullest
-    held.sort(
-        key=lambda gpu: (gpu is not fullest, (gpu.node, gpu.gpu) not in leaking, -gpu.fullness)
-    )
-    return held[:_MAX_CURVES]
-
-
 def _add_events(scope: QueryScope) -> None:
     """Fill in what happened: growth, Xids, processes that ran out of memory, and waste."""
-    later = Span(
-        scope.span.start, min(scope.archive.until, scope.span.end + _EXPORTED_WITHIN_SECONDS)
-    )
+    end = min(scope.archive.until, scope.span.end + _EXPORTED_WITHIN_SECONDS)
+    later = Span(scope.span.start, end)
     _add_growth(scope)
     _add_xids(scope, later)
     _add_oom_exits(scope, later)
-    waste = scope.archive.minutes(
-        scope.of_runs("owner:gpumem_gpus:by_state"), scope.span, scope.by("state")
-    )
-    for run, _, labels, minutes in scope.each(waste):
+    waste = scope.of_runs("owner:gpumem_gpus:by_state")
+    found = scope.archive.minutes(waste, scope.span, scope.by("state"))
+    for run, _, labels, minutes in scope.each(found):
         run.wasted_minutes.append((labels.get("state", ""), minutes))
     demo = scope.archive.highest(scope.of_nodes("gpumem_simulated"), scope.last_minutes)
     if any(value for _, value in demo):
@@ -125,10 +90,10 @@ def _add_growth(scope: QueryScope) -> None:
 
 def _add_xids(scope: QueryScope, later: Span) -> None:
     """Match Xids by the GPU's index, because a MIG instance's Xid is counted for its card."""
-    selector = partial(scope.of_nodes, "gpumem_device_xid_last_timestamp_seconds")
+    selector = scope.of_nodes("gpumem_device_xid_last_timestamp_seconds")
     found = {
         (labels[scope.place], labels.get("gpu", ""), labels.get("xid", ""), span.start)
-        for labels, span in stamps(scope.archive, selector, later)
+        for labels, span in scope.archive.stamps(selector, later)
         if span.start >= later.start
     }
     for run, node in scope.parts:

@@ -1,10 +1,12 @@
 """What is known of one run of a job or pod. None is unknown."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-from gpumem_exporter.commands.report.archive import WASTE_STATES, Labels, Span, gaps_between, joined
 from gpumem_exporter.model.xids import XidKind, xid_kind
+
+from ..archive import WASTE_STATES, Labels
+from ..spans import Span, gaps_between, joined
 
 OWNER_LABELS = (
     "cluster",
@@ -23,28 +25,35 @@ OWNER_LABELS = (
 VERDICTS = ("leak", "growing", "levelled_off", "steady", "too_short", "unknown")  # worst first
 JUDGED_AFTER_SECONDS = 1800  # growth can't be told from a start-up any sooner
 _ALWAYS = Span(0, float("inf"))
+_Ending = Literal["running", "ended", "ended_in_a_gap", "unknown"]  # the best evidence first
 Curve = list[tuple[float, float]]  # Unix seconds and bytes
 
 
 @dataclass(eq=False)
-class RunGpu:
-    """A run's use of one GPU or MIG instance."""
+class ReportedGpu:
+    """The figures of a RunGpu that JSON and CSV have."""
 
     node: str
     gpu: str
     gpu_uuid: str
     model: str | None = None
-    total_bytes: float | None = None
-    is_mig: bool = False
     given: bool | None = None
     share: float | None = None  # of a whole card
-    quota_bytes: float | None = None
     state: Literal["used", "idle", "unused", "unknown"] = "unknown"
-    pids: set[str] = field(default_factory=set)
     peak_bytes: float | None = None  # of the run's own processes together
     live_bytes: float | None = None  # the highest that a probe reported in any scrape
-    had_failed_allocations: bool = False
+    total_bytes: float | None = None
+    quota_bytes: float | None = None
     busy_ratio: float | None = None  # of the time seen
+
+
+@dataclass(eq=False)
+class RunGpu(ReportedGpu):
+    """A run's use of one GPU or MIG instance."""
+
+    is_mig: bool = False
+    pids: set[str] = field(default_factory=set)
+    had_failed_allocations: bool = False
     wasted_seconds: dict[str, float] = field(default_factory=dict)  # by the node's finding
     curve: Curve = field(default_factory=list)
 
@@ -75,7 +84,7 @@ class RunNode:
     host_peak_bytes: float | None = None
     host_limit_bytes: float | None = None
     host_last_headroom_bytes: float | None = None
-    ending: Literal["running", "ended", "ended_in_a_gap", "unknown"] = "unknown"
+    ending: _Ending = "unknown"
 
     @property
     def seen_seconds(self) -> float:
@@ -182,15 +191,17 @@ class Run:
         return {state: count for state, count in hours.items() if count}
 
     @property
+    def held_gpus(self) -> list[RunGpu]:
+        """The GPUs on which its peak is known."""
+        return [gpu for gpu in self.gpus if gpu.peak_bytes is not None]
+
+    @property
     def fullest(self) -> RunGpu | None:
-        held = [gpu for gpu in self.gpus if gpu.peak_bytes is not None]
-        return max(held, key=lambda gpu: (gpu.fullness, gpu.peak_bytes), default=None)
+        return max(self.held_gpus, key=lambda gpu: (gpu.fullness, gpu.peak_bytes), default=None)
 
     @property
     def peak_bytes(self) -> float | None:
-        return max(
-            (gpu.peak_bytes for gpu in self.gpus if gpu.peak_bytes is not None), default=None
-        )
+        return max((gpu.peak_bytes or 0.0 for gpu in self.held_gpus), default=None)
 
     @property
     def peaks_are_known(self) -> bool:
@@ -234,14 +245,8 @@ class Run:
     @property
     def ending(self) -> str:
         """The run has ended if one node saw it end, and no other node saw it go on."""
-        endings = {
-            node.ending for node in self.nodes.values() if node.span.end > self.span.end - 120
-        }
-        return next(
-            ending
-            for ending in ("running", "ended", "ended_in_a_gap", "unknown")
-            if ending in endings
-        )
+        lasting = [node for node in self.nodes.values() if node.span.end > self.span.end - 120]
+        return min((node.ending for node in lasting), key=get_args(_Ending).index)
 
     @property
     def state(self) -> str:

@@ -2,24 +2,19 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import TypeVar
 
-from gpumem_exporter.commands.report.archive import (
-    Archive,
-    Labels,
-    Span,
-    gaps_between,
-    in_groups,
-    joined,
-)
 from gpumem_exporter.prometheus.promql import equals, none_of, one_of
 
+from ..archive import Archive, Labels, in_groups, over_time
+from ..spans import Span, gaps_between, joined
 from .records import Run, RunGpu, RunNode
 
 _Value = TypeVar("_Value")
+_Found = Iterator[tuple[Run, RunNode, Labels, _Value]]  # series, with their run and node
 MAX_NODES, _MAX_RUNS = 32, 100
 _USUAL_SCRAPE_SECONDS = 60
 _LAST_SECONDS = 600
@@ -72,9 +67,7 @@ class QueryScope:
         process = f"pid, command, container, user, job_name, framework, _job, {others}"
         return f"max {self.by(*by)} (sum without ({process}) ({query}))"
 
-    def each(
-        self, answer: Iterable[tuple[Labels, _Value]]
-    ) -> Iterator[tuple[Run, RunNode, Labels, _Value]]:
+    def each(self, answer: Iterable[tuple[Labels, _Value]]) -> _Found[_Value]:
         """Yield each series of an answer with the run and node that it belongs to."""
         for labels, value in answer:
             if part := self._by_name.get((labels.get(self.place, ""), labels.get(self._key))):
@@ -83,11 +76,18 @@ class QueryScope:
     def gpus(self) -> Iterator[tuple[RunNode, RunGpu]]:
         return ((node, gpu) for _, node in self.parts for gpu in node.gpus.values())
 
-    def highest(self, metric: str, *matchers: str) -> Iterator[tuple[Run, RunNode, Labels, float]]:
-        return self.each(self.archive.highest(self.of_runs(metric, *matchers), self.span))
+    def fold(self, query: str, combine: Callable[[list[float]], float] = max) -> _Found[float]:
+        return self.each(self.archive.fold(query, self.span, combine))
 
-    def latest(self, metric: str, *matchers: str) -> Iterator[tuple[Run, RunNode, Labels, float]]:
+    def highest(self, metric: str) -> _Found[float]:
+        return self.fold(over_time("max", self.of_runs(metric)))
+
+    def latest(self, metric: str, *matchers: str) -> _Found[float]:
         return self.each(self.archive.latest(self.of_runs(metric, *matchers), self.span))
+
+    def nodes_where(self, condition: str, span: Span) -> set[str]:
+        """Return the names of the nodes for which a query has a result."""
+        return {labels[self.place] for labels, _ in self.archive.fold(condition, span)}
 
     @cached_property
     def scrape_seconds_by_node(self) -> dict[str, float]:
@@ -132,14 +132,14 @@ def add_coverage(scope: QueryScope) -> None:
     after = min(scope.archive.until, scope.span.end + 3 * scrape)
     watched = _watched(scope, Span(scope.span.start, after))
     first_end = min(node.span.end for _, node in scope.parts)
-    unread = _nodes_with_unread_allocations(scope, Span(first_end - scrape, after))
+    failed_once = f"{over_time('min', scope.of_nodes(*_ALLOCATIONS_READ))} == 0"
+    unread = scope.nodes_where(failed_once, Span(first_end - scrape, after))
     # Asked last: a scrape that is stored meanwhile must not look like one without the run.
     running = _running(scope, scope.archive.until)
     for run, node in scope.parts:
         shortest = max(2.5 * scrape, 10, min(_PEAK_SECONDS, node.span.seconds / 20))
-        node.gaps = [
-            gap for gap in gaps_between(watched[node.name], node.span) if gap.seconds > shortest
-        ]
+        gaps = gaps_between(watched[node.name], node.span)
+        node.gaps = [gap for gap in gaps if gap.seconds > shortest]
         next_scrapes = Span(node.span.end + scrape / 4, node.span.end + 3 * scrape)
         if node.name in running.get(run, ()):
             node.ending = "running"
@@ -158,12 +158,9 @@ def add_coverage(scope: QueryScope) -> None:
 
 def _add_present_state(scope: QueryScope, ran_at_until: dict[Run, set[str]]) -> None:
     """For the runs that --until cuts short, find whether they still run."""
-    now = scope.archive.now
-    up = scope.archive.highest(scope.of_nodes("gpumem_up"), Span(now - _LOOKBACK_SECONDS, now))
-    answering, running = (
-        {labels[scope.place] for labels, is_up in up if is_up},
-        _running(scope, now),
-    )
+    now, was_up = scope.archive.now, f"{over_time('max', scope.of_nodes('gpumem_up'))} > 0"
+    answering = scope.nodes_where(was_up, Span(now - _LOOKBACK_SECONDS, now))
+    running = _running(scope, now)
     for run, node in scope.parts:
         if node.name in ran_at_until.get(run, ()):
             run.went_on = True
@@ -179,13 +176,10 @@ def _watched(scope: QueryScope, span: Span) -> dict[str, list[Span]]:
     scrape, up = scope.scrape_seconds, scope.of_nodes("gpumem_up")
     count = max(1, min(_MAX_WINDOWS, int(span.seconds / scrape / _SCRAPES_A_WINDOW)))
     watched, in_part = defaultdict(list), defaultdict(list)
-    for labels, windows in scope.archive.windows(
-        lambda window: f"max by ({scope.place}) (sum_over_time({up}[{window}]))", span, count
-    ):
+    scrapes = f"max by ({scope.place}) ({over_time('sum', up)})"
+    for labels, windows in scope.archive.windows(scrapes, span, count):
         usual = scope.scrape_seconds_by_node.get(labels[scope.place], scrape)
-        full = [
-            window.span for window in windows if window.value >= window.span.seconds / usual - 1
-        ]
+        full = [window for window, seen in windows if seen >= window.seconds / usual - 1]
         # A gap may begin in the last seconds of a window that seems full, or end in its first.
         inner = {
             window
@@ -198,17 +192,10 @@ def _watched(scope: QueryScope, span: Span) -> dict[str, list[Span]]:
             else:
                 in_part[window].append(labels[scope.place])
     for window, names in in_part.items():
-        for labels, samples in scope.archive.samples(
-            scope.of_nodes("gpumem_up", names=names), window
-        ):
+        selector = scope.of_nodes("gpumem_up", names=names)
+        for labels, samples in scope.archive.samples(selector, window):
             watched[labels[scope.place]] += [Span(time, time) for time, value in samples if value]
     return defaultdict(list, {name: joined(spans, 1.5 * scrape) for name, spans in watched.items()})
-
-
-def _nodes_with_unread_allocations(scope: QueryScope, span: Span) -> set[str]:
-    selector = scope.of_nodes(*_ALLOCATIONS_READ)
-    failures = scope.archive.fold(lambda window: f"min_over_time({selector}[{window}]) == 0", span)
-    return {labels[scope.place] for labels, _ in failures}
 
 
 def _running(scope: QueryScope, at: float) -> dict[Run, set[str]]:

@@ -3,29 +3,24 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from gpumem_exporter.commands.report.archive import (
-    Archive,
-    Labels,
-    SeriesSpan,
-    Span,
-    Window,
-    gaps_between,
-    hourly,
-    in_groups,
-    in_parallel,
-    joined,
-    presences,
-    stamps,
-)
 from gpumem_exporter.model.errors import UsageError
 from gpumem_exporter.model.jobs import Job
 from gpumem_exporter.model.text import MAX_LABEL_LENGTH
-from gpumem_exporter.prometheus.promql import equals, literal, matches, one_of
+from gpumem_exporter.prometheus.promql import equals, literal, matches, narrowed, one_of
 
+from ..archive import (
+    Archive,
+    Labels,
+    SeriesSpan,
+    in_groups,
+    in_parallel,
+    process_matchers,
+    process_of,
+)
+from ..spans import Span, gaps_between, joined
 from .records import OWNER_LABELS, Leftover, Run, RunNode
 from .scope import MAX_NODES
 
@@ -50,6 +45,18 @@ class Target(NamedTuple):
     owner: str  # the matchers of its own series; empty if only an array's labels can tell
     array: str = ""  # the matchers of its tasks' series
     is_pod: bool = False
+
+    @property
+    def title(self) -> str:
+        return self.name[0].upper() + self.name[1:]
+
+
+class _Evidence(NamedTuple):
+    """The series that show when and where a job or pod ran."""
+
+    allocations: list[SeriesSpan]
+    processes: list[SeriesSpan]
+    orphans: list[SeriesSpan]
 
 
 def job_target(text: str) -> Target:
@@ -124,30 +131,40 @@ def _is_of(task: SeriesSpan, run: Run) -> bool:
 
 
 def _runs(archive: Archive, target: Target, owner: str, span: Span) -> list[Run]:
-    def selector(metric: str) -> partial[str]:
-        return partial(archive.select, metric, owner)
-
-    start = selector(_ALLOCATION_START)
-    allocations = stamps(archive, start, span)
+    def selector(metric: str) -> str:
+        return archive.select(metric, owner)
 
     def processes_in(part: tuple[str, Span]) -> list[SeriesSpan]:
         matcher, when = part
-        there = partial(selector(_PROCESS_START), matcher)
-        return stamps(archive, there, when, changes=False, unless=start(""))
+        there = narrowed(selector(_PROCESS_START), matcher)
+        return archive.stamps(there, when, unless=selector(_ALLOCATION_START))
 
+    allocations = archive.stamps(selector(_ALLOCATION_START), span)
     parts = _without_allocations(archive, owner, allocations, span)
     processes = list(chain.from_iterable(in_parallel(processes_in, parts)))
     # No start time is known where the exporter can't read /proc.
     for metric in ("gpumem_device_allocation_info", "gpumem_process_memory_used_bytes"):
         if not allocations and not processes:
-            processes = presences(archive, selector(metric), span)
+            processes = archive.presences(selector(metric), span)
     if not allocations and not processes:  # it may have died between two scrapes
-        exits = stamps(archive, selector("gpumem_out_of_memory_timestamp_seconds"), span)
+        exits = archive.stamps(selector("gpumem_out_of_memory_timestamp_seconds"), span)
         processes = [SeriesSpan(labels, Span(at, at)) for labels, (at, _) in exits]
     if target.is_pod:
         processes = list(_with_pod_uids(archive, processes, span))
-    orphans = presences(archive, selector("gpumem_process_orphaned"), span)
-    return _runs_of(Evidence(allocations, processes, orphans), target.is_pod, span)
+    orphans = archive.presences(selector("gpumem_process_orphaned"), span)
+    orphans = [orphan for orphan in orphans if orphan.labels.get("reason") in _OUTLIVED_ITS_OWNER]
+
+    names = ("cluster", "namespace", "pod") if target.is_pod else ("cluster", "job_id")
+    by_name: dict[tuple[str, ...], _Evidence] = defaultdict(lambda: _Evidence([], [], []))
+    for index, sightings in enumerate(_Evidence(allocations, processes, orphans)):
+        for sighting in sorted(sightings, key=lambda sighting: sighting.span):
+            by_name[tuple(sighting.labels.get(name, "") for name in names)][index].append(sighting)
+    runs = [run for evidence in by_name.values() for run in _separate(evidence, target.is_pod)]
+    for run in runs:
+        if run.span.start < span.start:
+            run.began_earlier = run.span.start
+            _clip(run, span.start)
+    return runs
 
 
 def _without_allocations(
@@ -158,9 +175,8 @@ def _without_allocations(
         return [("", span)]
     covered = joined([allocation.span for allocation in allocations])
     known = {allocation.labels.get("instance") for allocation in allocations}
-    instances = archive.server.label_values(
-        "instance", archive.select(_PROCESS_START, owner), *span
-    )
+    processes = archive.select(_PROCESS_START, owner)
+    instances = archive.server.label_values("instance", processes, *span)
     others = in_groups(sorted(set(instances) - known), MAX_NODES)
     gaps = [gap for gap in gaps_between(covered, span) if covered and gap.seconds > 1]
     return [(one_of("instance", group), span) for group in others] + [("", gap) for gap in gaps]
@@ -169,19 +185,17 @@ def _without_allocations(
 def _tasks(archive: Archive, target: Target, span: Span) -> dict[str, list[SeriesSpan]]:
     """Return when an array's tasks ran, to within an hour, by each task's own job ID."""
     found = defaultdict(list)
-    for labels, windows in hourly(archive, archive.select(_ALLOCATION_START, target.array), span):
-        found[labels.get("job_id", "")].append(SeriesSpan(labels, _span_of(windows)))
+    allocations = archive.rough_presences(archive.select(_ALLOCATION_START, target.array), span)
+    for task in allocations:
+        found[task.labels.get("job_id", "")].append(task)
     # Without allocations, only a process's `info` has the array, and only the rest has the job.
-    allocated = {_node_key(task.labels) for sightings in found.values() for task in sightings}
-    infos = defaultdict(list)
-    for labels, windows in hourly(
-        archive, archive.select("gpumem_process_info", target.array), span
-    ):
-        if _node_key(labels) not in allocated:
-            infos[_process_key(labels)].append(SeriesSpan(labels, _span_of(windows)))
-    for labels, windows in _of_processes(archive, _PROCESS_START, 'job_id!=""', list(infos), span):
-        for info in infos.get(_process_key(labels), ()):
-            if (both := info.span.overlap(_span_of(windows))) and both.seconds > 1:
+    allocated = {_node_key(task.labels) for task in allocations}
+    infos = archive.rough_presences(archive.select("gpumem_process_info", target.array), span)
+    infos = [info for info in infos if _node_key(info.labels) not in allocated]
+    starts = _of_processes(archive, archive.select(_PROCESS_START, 'job_id!=""'), infos, span)
+    for info in infos:
+        for labels, when in starts[process_of(info.labels)]:
+            if (both := info.span.overlap(when)) and both.seconds > 1:
                 found[labels["job_id"]].append(SeriesSpan(info.labels, both))
     return found
 
@@ -189,79 +203,43 @@ def _tasks(archive: Archive, target: Target, span: Span) -> dict[str, list[Serie
 def _with_pod_uids(
     archive: Archive, processes: list[SeriesSpan], span: Span
 ) -> Iterator[SeriesSpan]:
-    places = list({_process_key(process.labels) for process in processes})
-    uids = defaultdict(list)
-    for labels, windows in _of_processes(
-        archive, "gpumem_process_info", 'pod_uid!=""', places, span
-    ):
-        uids[_process_key(labels)].append((labels["pod_uid"], _span_of(windows)))
+    selector = archive.select("gpumem_process_info", 'pod_uid!=""')
+    infos = _of_processes(archive, selector, processes, span)
     for labels, seen in processes:
-        own = {
-            uid for uid, when in uids[_process_key(labels)] if when.start <= seen.end <= when.end
-        }
-        yield SeriesSpan(labels | {"pod_uid": own.pop()} if len(own) == 1 else labels, seen)
+        own = infos[process_of(labels)]
+        uids = {info["pod_uid"] for info, when in own if when.start <= seen.end <= when.end}
+        yield SeriesSpan(labels | {"pod_uid": uids.pop()} if len(uids) == 1 else labels, seen)
 
 
 def _of_processes(
-    archive: Archive, metric: str, matcher: str, places: list[tuple[str, ...]], span: Span
-) -> Iterator[tuple[Labels, list[Window]]]:
-    for group in in_groups(sorted(places), _NAMES_A_QUERY // 2):
-        _, instances, pids = zip(*group, strict=True)
-        selector = archive.select(
-            metric, matcher, one_of("instance", instances), one_of("pid", pids)
-        )
-        yield from hourly(archive, selector, span)
-
-
-def _process_key(labels: Labels) -> tuple[str, ...]:
-    return *_node_key(labels), labels.get("pid", "")
+    archive: Archive, selector: str, processes: list[SeriesSpan], span: Span
+) -> dict[tuple[str, ...], list[SeriesSpan]]:
+    """Return the selector's series for each of these processes, with their times to an hour."""
+    found = defaultdict(list)
+    for matchers in process_matchers(process.labels for process in processes):
+        for series in archive.rough_presences(narrowed(selector, matchers), span):
+            found[process_of(series.labels)].append(series)
+    return found
 
 
 def _node_key(labels: Labels) -> tuple[str, str]:
     return labels.get("cluster", ""), labels.get("instance", "")
 
 
-def _span_of(windows: list[Window]) -> Span:
-    return Span(windows[0].span.start, windows[-1].span.end)
-
-
-class Evidence(NamedTuple):
-    allocations: list[SeriesSpan]
-    processes: list[SeriesSpan]
-    orphans: list[SeriesSpan]
-
-
-def _runs_of(evidence: Evidence, is_pod: bool, looked_at: Span) -> list[Run]:
+def _separate(evidence: _Evidence, is_pod: bool) -> list[Run]:
     """Tell apart the runs that have the same name or ID."""
-    names = ("cluster", "namespace", "pod") if is_pod else ("cluster", "job_id")
-    by_name: dict[tuple[str, ...], Evidence] = defaultdict(lambda: Evidence([], [], []))
-    for index, sightings in enumerate(evidence):
-        for sighting in sorted(sightings, key=lambda sighting: sighting.span):
-            by_name[tuple(sighting.labels.get(name, "") for name in names)][index].append(sighting)
-    runs = [run for of_one_name in by_name.values() for run in _separate(of_one_name, is_pod)]
-    for run in runs:
-        if run.span.start < looked_at.start:
-            run.began_earlier = run.span.start
-            _clip(run, looked_at.start)
-    return runs
-
-
-def _separate(evidence: Evidence, is_pod: bool) -> list[Run]:
     runs: list[Run] = []
     for sighting in evidence.allocations:
         run = next((run for run in runs[::-1] if _shares_allocation(run, sighting, is_pod)), None)
         run = run or _begin(runs, sighting)
         run.has_allocations = True
         _extend(run, sighting).allocation_start = sighting.span.start
-    orphans = [
-        orphan for orphan in evidence.orphans if orphan.labels.get("reason") in _OUTLIVED_ITS_OWNER
-    ]
-    for sighting in _until_orphaned(evidence.processes, orphans):
+    for sighting in _until_orphaned(evidence.processes, evidence.orphans):
         fitting = [run for run in runs if _has_process(run, sighting, is_pod)]
         run = max(fitting, key=lambda run: _shared_seconds(run, sighting)) if fitting else None
         _add_process(run or _begin(runs, sighting), sighting)
     runs.sort(key=lambda run: run.span)
-    last_seen = {(orphan.node, orphan.labels.get("pid")): orphan for orphan in orphans}
+    last_seen = {(orphan.node, orphan.labels.get("pid")): orphan for orphan in evidence.orphans}
     for orphan in last_seen.values():
         earlier = [
             run for run in runs if orphan.node in run.nodes and run.span.start <= orphan.span.start
@@ -274,11 +252,7 @@ def _separate(evidence: Evidence, is_pod: bool) -> list[Run]:
             _clip(after, before.span.end)
         before.alone = Span(before.alone.start, after.span.start)
         after.alone = Span(max(before.alone.start, before.span.end), after.alone.end)
-        lasting = {
-            leftover.pid
-            for leftover in before.leftovers
-            if leftover.last_seen_at > after.span.start
-        }
+        lasting = {each.pid for each in before.leftovers if each.last_seen_at > after.span.start}
         after.foreign_pids = before.foreign_pids | lasting
     return runs
 
@@ -333,7 +307,7 @@ def _extend(run: Run, sighting: SeriesSpan) -> RunNode:
     known = {name: sighting.labels[name] for name in OWNER_LABELS if name in sighting.labels}
     run.owner = known | run.owner
     node = run.nodes.setdefault(sighting.node, RunNode(sighting.node, sighting.span))
-    run.span, node.span = _hull(run.span, sighting.span), _hull(node.span, sighting.span)
+    run.span, node.span = run.span.hull(sighting.span), node.span.hull(sighting.span)
     return node
 
 
@@ -345,7 +319,7 @@ def _add_process(run: Run, process: SeriesSpan) -> None:
             node.allocation_start = None
         return
     spans, uuid = _extend(run, process).process_spans, process.labels.get("gpu_uuid", "")
-    spans[uuid] = _hull(spans.get(uuid, process.span), process.span)
+    spans[uuid] = spans.get(uuid, process.span).hull(process.span)
 
 
 def _clip(run: Run, since: float) -> None:
@@ -353,7 +327,3 @@ def _clip(run: Run, since: float) -> None:
     for part in parts:
         if part.span.start < since <= part.span.end:
             part.span = Span(since, part.span.end)
-
-
-def _hull(one: Span, other: Span) -> Span:
-    return Span(min(one.start, other.start), max(one.end, other.end))

@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpumem_exporter.sources.host.procfs import Procfs
-from gpumem_exporter.sources.host.stopping import is_exiting
+from gpumem_exporter.sources.host.procfs import Procfs, is_exiting
 from tests.support import standin
 from tests.support.exporter import COMMAND, environment, run
 from tests.support.standin import Device

@@ -15,7 +15,7 @@ from pathlib import Path
 from jupyter_client.manager import start_new_kernel
 
 from gpumem_exporter.node.cpu_activity import LOOK_SECONDS
-from gpumem_exporter.sources.host.threads import cpu_use
+from gpumem_exporter.sources.host.procfs import cpu_use
 from tests.support.exporter import environment, serving
 from tests.support.tools import HTTP, ROOT, running
 

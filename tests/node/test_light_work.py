@@ -14,7 +14,7 @@ from gpumem_exporter.node.cpu_activity import ThreadWatch
 from gpumem_exporter.render import metrics
 from gpumem_exporter.render import node_json as report
 from gpumem_exporter.sources.host.facts import CpuUse, Thread
-from gpumem_exporter.sources.host.threads import cpu_use
+from gpumem_exporter.sources.host.procfs import cpu_use
 from tests.support.exporter import Scrape
 from tests.support.fast_node import GIB, FastNode
 from tests.support.probed import with_probe

@@ -20,7 +20,7 @@ from gpumem_exporter.model.snapshot import Process, Snapshot
 from gpumem_exporter.model.text import printable
 from gpumem_exporter.node.wiring import Node, without_grace
 from gpumem_exporter.plumbing.threads import try_start_thread
-from gpumem_exporter.sources.host.stopping import is_exiting, is_traced
+from gpumem_exporter.sources.host.procfs import is_exiting, is_traced
 from gpumem_exporter.sources.slurm.conf import SlurmConf
 from gpumem_exporter.sources.slurm.controller import Controller
 from gpumem_exporter.sources.slurm.numbering import gpu_name

@@ -26,7 +26,8 @@ from gpumem_exporter.model.probe_record import Record
 from gpumem_exporter.model.readings import Reading
 from gpumem_exporter.model.source_code import Excerpt
 from gpumem_exporter.plumbing.threads import try_start_thread
-from gpumem_exporter.sources.host.ram import RamReader, count_kernel_kills
+from gpumem_exporter.sources.host.limits import count_kernel_kills
+from gpumem_exporter.sources.host.ram import RamReader
 from gpumem_exporter.sources.native.reader import open_trace
 from gpumem_exporter.sources.native.symbols import OWN_PROGRAM, Symbolizer
 from gpumem_exporter.sources.nvml.client import WorkerDriver

@@ -89,7 +89,7 @@ class CgroupLimits:
     def oom_kills(self, path: str) -> int | None:
         """Only v2 counts the kills in the cgroups below this one."""
         found = self._locate(path)
-        return read_oom_kills(self._mount / found / _files(path).events) if found else None
+        return _read_oom_kills(self._mount / found / _files(path).events) if found else None
 
     def _locate(self, path: str) -> str:
         """Return a cgroup's folder below the mount, or "" if it is not there."""
@@ -119,7 +119,12 @@ def is_v1(path: str) -> bool:
     return path.partition("/")[0] == "memory"
 
 
-def read_oom_kills(file: Path) -> int | None:
+def count_kernel_kills() -> int | None:
+    """Return how many processes the kernel has killed for memory, in any cgroup, since boot."""
+    return _read_oom_kills(Path("/proc/vmstat"))
+
+
+def _read_oom_kills(file: Path) -> int | None:
     """Read the count from a cgroup's file, or from /proc/vmstat. Linux has it since 4.13."""
     with suppress(OSError):
         if match := _OOM_KILLS.search(file.read_text()):

@@ -2,7 +2,9 @@
 
 import os
 import re
+import signal
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,17 +17,20 @@ from gpumem_exporter.sources.probe.reader import open_record
 
 from .blocking import TimeLimitedReader
 from .cgroup import parse_cgroup
-from .facts import Credentials, GpuFiles, Stat
-from .limits import CgroupLimits
-from .ram import count_kernel_kills
-from .threads import cpu_use
+from .facts import CpuUse, Credentials, GpuFiles, Stat, Thread
+from .limits import CgroupLimits, count_kernel_kills
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's PROC_PID_INIT_INO
-_PF_FORKNOEXEC, _PF_KTHREAD = 0x40, 0x200000
+_PF_EXITING, _PF_FORKNOEXEC, _PF_KTHREAD = 0x4, 0x40, 0x200000
+_SCHEDULER_CLOCK = 2  # the kernel's CPUCLOCK_SCHED
+_MAX_THREADS = 1024
 _KEPT_VARIABLES = ("SLURM_", "SLURMD_", "PBS_", "LSB_", "CUDA_VISIBLE_DEVICES", "CUDA_MPS_")
 _CONTAINER_PID = re.compile(r"^NSpid:\t\d+\t(\d+)", re.MULTILINE)
+# Wake-ups are read from `status`. The count in `schedstat` includes pre-emptions, which on a busy
+# node would make one long piece of work look like many short timer wake-ups.
+_NAME_AND_WAKE_UPS = re.compile(r"Name:\t([^\n]*)\n.*\nvoluntary_ctxt_switches:\t(\d+)", re.DOTALL)
 _GPU_FILE = re.compile(r"/dev/nvidia(\d+)(?: \(deleted\))?$")
 
 
@@ -50,6 +55,15 @@ def _live_thread(pid: int) -> psutil.Process:
 
 def _read(pid: int, name: str) -> str:
     return Path(f"/proc/{pid}/{name}").read_bytes().decode(errors="replace")
+
+
+def _read_short(pid: int, name: str) -> str:
+    """Read a small file in three system calls, not seven. Each scrape does so for each process."""
+    file = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+    try:
+        return os.read(file, 65536).decode(errors="replace")
+    finally:
+        os.close(file)
 
 
 def _parse_stat(text: str) -> Stat:
@@ -78,12 +92,7 @@ def _parse_stat(text: str) -> Stat:
 
 def _stat(pid: int) -> Stat | None:
     try:
-        # Three system calls in place of seven: every scrape reads this for every GPU process.
-        file = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-        try:
-            stat = _parse_stat(os.read(file, 1024).decode(errors="replace"))
-        finally:
-            os.close(file)
+        stat = _parse_stat(_read_short(pid, "stat"))
     except (OSError, IndexError) as error:
         if _exists(pid):
             raise PermissionError from error
@@ -144,6 +153,50 @@ def _gpu_files(pid: int) -> GpuFiles:
     # A monitor opens the same devices as a CUDA process, but maps none of them.
     maps = _read(thread, "maps") if minors else ""
     return GpuFiles(frozenset(minors), "libnvidia-ml" in maps and "/dev/nvidia" not in maps)
+
+
+def cpu_use(pid: int, thread_ids: Collection[int] | None) -> CpuUse | None:
+    """Return a process's CPU time and its threads'. Any user may read this, and it never blocks.
+
+    psutil gives CPU time in ticks of 10 ms, which is longer than a small model takes for a request.
+    """
+    threads = {}
+    try:
+        if thread_ids is None:
+            thread_ids = list(map(int, os.listdir(f"/proc/{pid}/task")))[:_MAX_THREADS]
+        for tid in thread_ids:
+            with suppress(OSError):  # it has ended, or the kernel keeps no such figures
+                nanoseconds = int(_read_short(pid, f"task/{tid}/schedstat").split()[0])
+                if status := _NAME_AND_WAKE_UPS.match(_read_short(pid, f"task/{tid}/status")):
+                    threads[tid] = Thread(status[1], nanoseconds / 1e9, int(status[2]))
+        # The clock that clock_getcpuclockid(3) gives, which Python lacks.
+        return CpuUse(time.clock_gettime(~pid << 3 | _SCHEDULER_CLOCK), threads)
+    except OSError:
+        return None
+
+
+def is_exiting(pid: int) -> bool:
+    """Return whether SIGKILL is pending or all threads are exiting, which can take minutes."""
+    try:
+        if int(_status_field(pid, "ShdPnd"), 16) >> (signal.SIGKILL - 1) & 1:
+            return True
+        stats = (_read(pid, f"task/{tid}/stat") for tid in os.listdir(f"/proc/{pid}/task"))
+        return all(int(stat.rpartition(")")[2].split()[6]) & _PF_EXITING for stat in stats)
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def is_traced(pid: int) -> bool:
+    """Return whether a debugger is attached."""
+    try:
+        return _status_field(pid, "TracerPid") != "0"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def _status_field(pid: int, name: str) -> str:
+    """psutil reports neither pending signals, nor the tracer, nor a thread's flags."""
+    return _read(pid, "status").partition(f"\n{name}:")[2].partition("\n")[0].strip() or "0"
 
 
 def _boot_id() -> str:

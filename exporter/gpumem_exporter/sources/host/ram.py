@@ -1,4 +1,4 @@
-"""The host RAM of a command's processes, and the kernel's count of out-of-memory kills."""
+"""The host RAM of a command's processes."""
 
 import re
 import time
@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .cgroup import parse_cgroup
-from .limits import CgroupLimits, read_oom_kills
+from .limits import CgroupLimits
 
 # The kernel walks a process's page tables for smaps_rollup, so that gets a small share of the time.
 _ROLLUP_SHARE = 0.005
@@ -42,11 +42,6 @@ class RamReader:
             self._shared[due] = max(0, resident[due] - private) if private else before
             self._rollup_at = began + (time.monotonic() - began) / _ROLLUP_SHARE
         return resident, {pid: max(0, held - self._shared[pid]) for pid, held in resident.items()}
-
-
-def count_kernel_kills() -> int | None:
-    """Return how many processes the kernel has killed for memory, in any cgroup, since boot."""
-    return read_oom_kills(Path("/proc/vmstat"))
 
 
 def _own_limit() -> int | None:

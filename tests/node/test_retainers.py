@@ -36,11 +36,7 @@ def snapshot_of(*retainers, **holding):
     site = Site("/home/secret/a.py", 1, growing=True, stack=(Frame("/home/secret/b.py", 2, "f"),))
     record = Record(0, pools=(POOL._replace(sites=(site,)),), retainers=retainers)
     probes = watching(SimpleNamespace(read=lambda: record))
-    found = {
-        "outlook": GROWING,
-        "pools": probes.pools(KEY, CARD.uuid, True, 2 * GIB),
-        "retainers": probes.retainers(KEY, CARD.uuid, 2 * GIB),
-    }
+    found = probes.insight(KEY, CARD.uuid, True, 2 * GIB)._asdict() | {"outlook": GROWING}
     return for_the_open_port(
         holding_alone(Process(Owner(7)), Holding(7, 2 * GIB, **(found | holding)))
     )
@@ -77,8 +73,19 @@ def test_a_probe_can_claim_neither_endless_names_nor_more_than_the_driver():
             read=lambda: Record(0, retainers=(HISTORY._replace(path=f"a{next(names)}"),))
         )
     )
-    found = [each for _ in range(100) for each in probes.retainers(KEY, CARD.uuid, 5)]
+    insights = [probes.insight(KEY, CARD.uuid, True, 5) for _ in range(100)]
+    found = [each for insight in insights for each in insight.retainers]
     assert (len(found), {each.growth_bytes for each in found}) == (12, {5})
+
+
+def test_sites_without_a_line_are_not_endless_either():
+    """Such a site's series is named after its function."""
+    sites = (Site("a.py", 0, f"f{number}", growing=True) for number in range(1000))
+    probes = watching(
+        SimpleNamespace(read=lambda: Record(0, pools=(POOL._replace(sites=(next(sites),)),)))
+    )
+    pools = [probes.insight(KEY, CARD.uuid, True, 5).pools[0] for _ in range(100)]
+    assert len({site.position for pool in pools for site in pool.sites}) == 12
 
 
 def test_the_ticket_and_the_page_give_the_split():

@@ -192,10 +192,8 @@ class KeeperSearch:
         if pid in lineage:
             between = [self._table.get(key) for key in entry.lineage[: lineage.index(pid)]]
         else:
-            between = [*self._table.ancestors(entry)]
-            between = [
-                each for each in between if each and pid in (each.stat.group, each.stat.session)
-            ]
+            ancestors = self._table.ancestors(entry)
+            between = [each for each in ancestors if pid in (each.stat.group, each.stat.session)]
         return all(member.stat.forked_only for member in (entry, *between) if member)
 
     def _is_stray(self, entry: Entry) -> bool:
@@ -223,7 +221,9 @@ class TieFinder:
         self._uids: dict[str, set[int]] = {}  # by container
         self._run_jobs: set[str] = set()  # the pods and containers that run batch jobs
 
-    def find(self, living: Collection[Identity], charged: Collection[int]) -> dict[int, Ties]:
+    def find(
+        self, living: Collection[Identity], charged: Collection[int], programs: Mapping[int, str]
+    ) -> dict[int, Ties]:
         now = self._host.uptime()
         children: dict[int, list[Entry]] = {}
         for entry in self._table.entries.values():
@@ -236,7 +236,7 @@ class TieFinder:
             if owner.entry.pid in children
         }
         self._read([fork for each in forks.values() for fork in each])
-        contained = {owner.entry.key for owner in living if _container(owner)}
+        contained = {owner.entry.key for owner in living if owner.placement.container_or_pod}
         is_due = now - self._counted_at >= _CENSUS_SECONDS
         if is_due:
             self._counted_at = now
@@ -246,7 +246,10 @@ class TieFinder:
         if contained and (is_due or not contained <= self._counted):
             self._counted = contained
             self._count_tenants()
-        return {each.entry.pid: self._ties(each, forks.get(each.entry.pid, [])) for each in living}
+        ties = {each.entry.pid: self._ties(each, forks.get(each.entry.pid, [])) for each in living}
+        for pid in _cohabitants([each for each in living if each.entry.pid in charged], programs):
+            ties[pid] = ties[pid]._replace(has_other_programs=True)
+        return ties
 
     def _read(self, entries: Collection[Entry]) -> None:
         if unread := {
@@ -260,22 +263,22 @@ class TieFinder:
         self._uids, self._run_jobs = {}, set()
         for key, found in self._credentials.items():
             place, entry = found.placement, self._table.get(key)
-            if entry and (place.container_id or place.pod_uid):
-                self._uids.setdefault(place.container_id or place.pod_uid, set()).add(found.uid)
+            if entry and place.container_or_pod:
+                self._uids.setdefault(place.container_or_pod, set()).add(found.uid)
                 if place.scheduler or entry.stat.command in _BATCH_DAEMONS:
-                    self._run_jobs.add(place.pod_uid or place.container_id)
+                    self._run_jobs.add(place.pod_or_container)
 
     def _ties(self, identity: Identity, forks: list[Entry]) -> Ties:
-        if not (forks or _container(identity)):
-            return _NO_TIES
         place, own = identity.placement, []
+        if not (forks or place.container_or_pod):
+            return _NO_TIES
         for fork in sorted(forks, key=lambda fork: fork.pid):
             found = self._credentials.get(fork.key)
             if found and (found.uid, found.placement) == (identity.real_uid, place):
                 own.append((fork, found.container_pid))
         # Root does not count as another user, since most images start their service as root.
-        others = self._uids.get(_container(identity), set()) - {0, identity.real_uid}
-        runs_jobs = (place.pod_uid or place.container_id) in self._run_jobs
+        others = self._uids.get(place.container_or_pod, set()) - {0, identity.real_uid}
+        runs_jobs = place.pod_or_container in self._run_jobs
         # A static pod runs on when its mirror in the API is deleted.
         is_named_safely = identity.pod_is_listed and not is_static(place.pod_uid)
         return Ties(
@@ -287,14 +290,14 @@ class TieFinder:
         )
 
 
-def find_cohabitants(on_gpus: Collection[Identity], programs: Mapping[int, str]) -> set[int]:
+def _cohabitants(on_gpus: Collection[Identity], programs: Mapping[int, str]) -> set[int]:
     """Return the PIDs whose pod or container also runs a GPU program that they did not start.
 
     Ray's workers always count, since the tasks and objects of others live beside them.
     """
     homes: dict[str, dict[ProcessKey, tuple[Entry, str]]] = {}
     for each in on_gpus:
-        if home := each.placement.pod_uid or each.placement.container_id:
+        if home := each.placement.pod_or_container:
             family = program_family(programs.get(each.entry.pid, ""))
             homes.setdefault(home, {})[each.entry.key] = each.entry, family
     found = set()
@@ -310,10 +313,6 @@ def find_cohabitants(on_gpus: Collection[Identity], programs: Mapping[int, str])
             if count or is_ray_worker(programs.get(pid, ""))
         }
     return found
-
-
-def _container(identity: Identity) -> str:
-    return identity.placement.container_id or identity.placement.pod_uid
 
 
 def _lasting_forks(owner: Entry, children: dict[int, list[Entry]], now: float) -> Iterator[Entry]:

@@ -1,4 +1,4 @@
-"""Reads the native traces of processes, and has the stacks that matter named."""
+"""Reads one process's native trace, and has the stacks that matter named."""
 
 import time
 from collections.abc import Collection
@@ -8,14 +8,10 @@ from gpumem_exporter.analysis.native.stacks import calls_of, pool_of, site_of
 from gpumem_exporter.model.native import Address, RawFailure, RawStack, Trace, Usage
 from gpumem_exporter.model.pools import Site
 from gpumem_exporter.model.probe_record import FailedAllocation
-from gpumem_exporter.model.snapshot import ProcessKey
-from gpumem_exporter.sources.host.facts import Host
 from gpumem_exporter.sources.native.reader import TraceReader
-from gpumem_exporter.sources.native.symbols import OTHERS_PROGRAM, NameRequest, Names, Symbolizer
+from gpumem_exporter.sources.native.symbols import NameRequest, Names, Symbolizer
 
-MAX_TRACES = 64
 _MAX_NAMES = 2048
-_SHOWN_SITES, _SITES_IN_A_LIFE = 3, 12  # each site is a series, so their number needs a limit
 
 
 class TracedProcess:
@@ -99,63 +95,4 @@ class TracedProcess:
             worked_seconds=max(0, last - failure.time) if failure.recovered else None,
             recoveries=failure.recoveries,
             errors=usage.calls,
-        )
-
-
-class NativeTraces:
-    """Opens, follows and closes the traces of a node's GPU processes. Most processes have none."""
-
-    def __init__(self, host: Host) -> None:
-        self._host, self._symbolizer = host, Symbolizer(OTHERS_PROGRAM)
-        self._searched: set[ProcessKey] = set()
-        self._traced: dict[ProcessKey, TracedProcess] = {}
-        self._shown: dict[ProcessKey, set[tuple[str, str]]] = {}
-
-    def refresh(
-        self,
-        present: Collection[ProcessKey],
-        ending: Collection[ProcessKey],
-        probed: Collection[ProcessKey],
-    ) -> None:
-        """A trace is there before the driver lists its process, so one search is enough."""
-        self._searched &= {*present, *ending}
-        for key in self._traced.keys() - self._searched:
-            self._traced.pop(key).reader.close()
-            del self._shown[key]
-        new = [key for key in present if key not in self._searched]
-        new = new if len(self._traced) < MAX_TRACES else []
-        found = self._host.traces([pid for pid, _ in new]) if new else {}
-        for key in new:
-            reader = found.get(key[0])
-            if reader and len(self._traced) >= MAX_TRACES:
-                reader.close()
-                continue
-            self._searched.add(key)
-            if reader:
-                self._traced[key] = TracedProcess(key[0], reader, self._symbolizer)
-                self._shown[key] = set()
-        for key, traced in self._traced.items():
-            traced.update(has_probe=key in probed)
-
-    def trace(self, key: ProcessKey) -> Trace | None:
-        return self._traced[key].trace if key in self._traced else None
-
-    def sites(self, key: ProcessKey, uuid: str, used: int | None) -> tuple[Site, ...]:
-        """Return the sites that still grow on a device, with sizes capped at `used`."""
-        if not (trace := self.trace(key)):
-            return ()
-        most, shown = 2**56 if used is None else used, self._shown[key]
-        growing = [
-            found.site
-            for found in trace.sites
-            if found.site.growing and found.is_named and found.is_on(uuid)
-            if found.site.native not in ("pinned", "managed")
-        ][:_SHOWN_SITES]
-        shown |= {(site.file, site.position) for site in growing[: _SITES_IN_A_LIFE - len(shown)]}
-        return tuple(
-            site._replace(
-                bytes=min(site.bytes, most), growth_bytes=min(site.growth_bytes, most), stack=()
-            )
-            for site in growing
-            if (site.file, site.position) in shown
         )

@@ -99,16 +99,18 @@ class OomExits:
         if earlier and key not in self._living:
             return earlier
         cgroup = next((each for each in self._wholes if key[0] in each.pids), None)
-        placement, departures = (
-            self._living.get(key, Placement()),
-            earlier.departures if earlier else [],
-        )
+        placement = self._living.get(key, Placement())
+        departures = earlier.departures if earlier else []
         self._leavers[key] = _Leaver(process, placement, cgroup, now, departures)
         return self._leavers[key]
 
     def _judge_the_exited(self, now: float) -> None:
-        for key in self._exited([key for key, each in self._leavers.items() if not each.kills]):
-            self._leavers[key].kills = self._cgroups.kills(self._leavers[key].placement, now)
+        unsure = {key: leaver for key, leaver in self._leavers.items() if not leaver.kills}
+        stats = self._host.stats(pid for pid, _ in unsure)
+        for (pid, started), leaver in unsure.items():
+            stat = stats.get(pid)
+            if pid in stats and (not stat or stat.started != started or stat.state == "Z"):
+                leaver.kills = self._cgroups.kills(leaver.placement, now)
         # Where a whole container is killed, its largest process stands for it.
         by_size = sorted(
             self._leavers.items(),
@@ -152,15 +154,6 @@ class OomExits:
                     sightings[key, uuid] = Sighting(device.card, process, holding, history)
         return sightings
 
-    def _exited(self, keys: list[ProcessKey]) -> list[ProcessKey]:
-        stats = self._host.stats(pid for pid, _ in keys) if keys else {}
-        return [
-            (pid, started)
-            for pid, started in keys
-            if pid in stats
-            and (not (stat := stats[pid]) or stat.started != started or stat.state == "Z")
-        ]
-
     def _judge_ram(self, leaver: _Leaver, kills: Kills, ending: Ending | None) -> bool:
         """Return whether the kernel killed it. Ranks that die together are recorded once."""
         process, left_at = leaver.process, leaver.left_at
@@ -169,8 +162,7 @@ class OomExits:
         oldest = left_at - FATAL_KILL_SECONDS
         self._killed_at = {path: at for path, at in self._killed_at.items() if at >= oldest}
         if (whole := whole_cgroup(leaver.placement)) not in self._killed_at:
-            when = float(round(self._host.wall_time(left_at)))
-            self._record(when, None, process, process.host_memory_bytes, explanation)
+            self._record(left_at, None, process, process.host_memory_bytes, explanation)
             if whole:
                 self._killed_at[whole] = left_at
         return True
@@ -184,8 +176,7 @@ class OomExits:
         if explanation := explain_exit(departure, record, ending):
             card, process = departure.last_seen.card, departure.last_seen.process
             used = departure.fullest_sample.used_bytes.get(departure.pid)
-            when = float(round(self._host.wall_time(departure.left_at)))
-            self._record(when, card, process, used, explanation)
+            self._record(departure.left_at, card, process, used, explanation)
 
     def _note_stuck(self, snapshot: Snapshot, keys: Mapping[int, ProcessKey], now: float) -> None:
         """Record, once, each process that filled its GPU and lives on without working."""
@@ -197,24 +188,30 @@ class OomExits:
                     stopped_at = self._host.wall_time(now - (holding.quiet_seconds or 0))
                     known = (death.owner.pid for death in self.latest if death.time > stopped_at)
                     if holding.pid not in known:
-                        when = float(round(self._host.wall_time(now)))
-                        self._record(when, card, process, holding.used_bytes, explanation)
+                        self._record(now, card, process, holding.used_bytes, explanation)
 
     def _record(
         self,
-        when: float,
+        uptime: float,
         card: Card | None,
         process: Process,
         used: int | None,
         explanation: Explanation,
     ) -> None:
-        finding = (explanation.cause, explanation.why, explanation.advice, explanation.certain)
-        facts = (
-            process.name,
-            process.info.container_id,
-            explanation.split,
-            process.age_seconds or 0,
+        death = Death(
+            time=float(round(self._host.wall_time(uptime))),
+            card=card,
+            owner=process.owner,
+            used_bytes=used,
+            cause=explanation.cause,
+            why=explanation.why,
+            advice=explanation.advice,
+            certain=explanation.certain,
+            program=process.name,
+            container_id=process.info.container_id,
+            split=explanation.split,
+            age_seconds=process.age_seconds or 0,
         )
-        self.latest.append(Death(when, card, process.owner, used, *finding, *facts))
+        self.latest.append(death)
         self.latest.sort(key=lambda death: death.time)  # some have waited for their evidence
         self.counts[card, explanation.cause, explanation.certain] += 1

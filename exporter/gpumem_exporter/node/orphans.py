@@ -1,8 +1,7 @@
 """Gathers the evidence that a process is an orphan: it outlived its parent, container or job."""
 
 import os
-from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from gpumem_exporter.model.snapshot import OrphanReason
@@ -142,14 +141,16 @@ class _Ancestry:
             each.placement.container_id != container_id for each in found.values()
         )
 
-    def _session(self) -> Iterator[Entry]:
-        """Yield the process and its ancestors in its session. Any of them may lose a parent."""
-        for member in chain([self._entry], self._table.ancestors(self._entry)):
+    def _session(self) -> list[Entry]:
+        """Return the process and its ancestors in its session. Any of them may lose a parent."""
+        members = []
+        for member in (self._entry, *self._table.ancestors(self._entry)):
             if member.stat.command == "slurmstepd":  # daemonises itself
-                return
-            yield member
+                break
+            members.append(member)
             if member.stat.session in (0, member.pid):
-                return
+                break
+        return members
 
     def _under_nohup(self, member: Entry) -> bool:
         """Return whether this process itself was started with nohup.

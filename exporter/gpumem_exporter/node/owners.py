@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 
-from gpumem_exporter.model.programs import command_name
+from gpumem_exporter.model.programs import command_name, safe_saved_names
 from gpumem_exporter.model.snapshot import GpuQuota, Owner, ProcessInfo, SourceStatus
 from gpumem_exporter.model.text import label_value
 from gpumem_exporter.sources.batch import BatchJob, find_job
@@ -14,6 +14,8 @@ from gpumem_exporter.sources.host.table import Entry, ProcessTable
 from gpumem_exporter.sources.kubernetes.pods import Pod, Pods, is_static, pod_owner
 from gpumem_exporter.sources.slurm.steps import SlurmSteps
 
+from .state import FirstLabels
+
 log = logging.getLogger(__name__)
 
 _ANCESTORS_TO_ASK = 4
@@ -23,13 +25,12 @@ class Identity:
     """Who owns one process: its user, pod and batch job."""
 
     def __init__(
-        self, entry: Entry, credentials: Credentials, job: BatchJob, title: str = ""
+        self, entry: Entry, credentials: Credentials, job: BatchJob, title: str, mps: dict[str, int]
     ) -> None:
         self.placement = place = credentials.placement
-        self.entry = entry
-        self.job = job
+        self.entry, self.job, self.mps_limits = entry, job, mps
         # A rootless container's uid is a subordinate one, and a job's may be root's through sudo.
-        delegated = place.uid is not None and (place.container_id or place.scheduler)
+        delegated = place.container_id or place.scheduler
         self.uid = place.uid if delegated and place.uid is not None else credentials.uid
         self.real_uid, self.container_pid = credentials.uid, credentials.container_pid
         self.owner = Owner(
@@ -50,10 +51,21 @@ class Identity:
             job.array_task_id,
             job.verified,
         )
+        self.needs_a_slurm_step = job.scheduler == "slurm" and bool(job.step_job_ids or place.sluid)
         self.user_is_named = self.pod_is_gone = self.pod_is_listed = False
         self.container_limit: MemoryLimit | None = None
         self.gpu_quota: GpuQuota | None = None
-        self.mps_limits: dict[str, int] = {}
+
+    def restore_labels(self, saved: FirstLabels) -> None:
+        """A process that has changed its name or title since a restart stays the same series."""
+        command, job_name = safe_saved_names(
+            saved.command, saved.job_name, self.entry.stat.command, self.job.scheduler
+        )
+        self.owner = self.owner._replace(
+            command=command or self.owner.command,
+            job_id=saved.job_id or self.owner.job_id,
+            job_name=job_name or self.owner.job_name,
+        )
 
     def name_user(self, name: str) -> None:
         if name and not self.user_is_named:
@@ -91,18 +103,12 @@ class Resolver:
         credentials = self._host.credentials(entry.pid for entry in entries)
         environments = self._host.environments(credentials)
         titles = self._host.command_lines(credentials)
-        identities = {
-            entry.pid: Identity(
-                entry,
-                found,
-                self._job(entry, found, environments.get(entry.pid)),
-                titles.get(entry.pid, ""),
-            )
-            for entry in entries
-            if (found := credentials.get(entry.pid))
-        }
-        for pid in identities.keys() & environments.keys():
-            identities[pid].mps_limits = parse_limits(environments[pid])
+        identities = {}
+        for entry in entries:
+            if found := credentials.get(entry.pid):
+                environment, title = environments.get(entry.pid), titles.get(entry.pid, "")
+                job, mps = self._job(entry, found, environment), parse_limits(environment or {})
+                identities[entry.pid] = Identity(entry, found, job, title, mps)
         return identities
 
     def fill_in(self, identities: Collection[Identity]) -> None:
@@ -113,10 +119,9 @@ class Resolver:
             place = identity.placement
             if place.pod_uid:
                 self._follow_pod(identity)
-            if place.sluid and not identity.job.job_id:
-                identity.owner = identity.owner._replace(
-                    job_id=identity.owner.job_id or self.steps.job_of_sluid(place.sluid)
-                )
+            if place.sluid and not identity.owner.job_id:
+                job_id = self.steps.job_of_sluid(place.sluid)
+                identity.owner = identity.owner._replace(job_id=job_id)
             awaits_pod = self._pods_name_users and place.pod_uid and not identity.owner.pod
             # A pod's uid 1000 is its image's, and nothing to do with the node's uid 1000.
             is_pods_uid = place.pod_uid and identity.uid != 0
@@ -128,21 +133,19 @@ class Resolver:
 
     def job_is_running(self, identity: Identity) -> bool | None:
         job, place = identity.job, identity.placement
-        if job.scheduler == "slurm" and (job.step_job_ids or place.sluid):
+        if identity.needs_a_slurm_step:
             return self.steps.is_running(job.step_job_ids, place.sluid, identity.entry)
         return not place.job_ended if job.verified else None
 
-    def statuses(self, identities: Collection[Identity], seconds: float) -> list[SourceStatus]:
+    def statuses(self, identities: Collection[Identity]) -> list[SourceStatus]:
         found = [SourceStatus("users", self._accounts.seconds, self._accounts.problem())]
         if pods := self._pods.status(any(each.placement.pod_uid for each in identities)):
             found.append(pods)
-        in_slurm = any(
-            each.job.scheduler == "slurm" and (each.job.step_job_ids or each.placement.sluid)
-            for each in identities
-        )
-        if in_slurm or self.steps.all_known:
+        if self.steps.all_known:
+            found.append(SourceStatus("slurm", self.steps.seconds))
+        elif any(each.needs_a_slurm_step for each in identities):
             problem = "no slurmd or slurmstepd can be read, so ended jobs go unnoticed"
-            found.append(SourceStatus("slurm", seconds, "" if self.steps.all_known else problem))
+            found.append(SourceStatus("slurm", self.steps.seconds, problem))
         return found
 
     def _follow_pbs_groups(self, identities: list[Identity]) -> None:
@@ -177,7 +180,7 @@ class Resolver:
             self._said_names_are_hidden = True
             log.warning("job names need CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH; IDs do not")
         # Setting a process title wipes the environment, but its parent's is still whole.
-        above = [parent.pid for parent in self._table.ancestors(entry)][:_ANCESTORS_TO_ASK]
+        above = [parent.pid for parent in self._table.ancestors(entry)[:_ANCESTORS_TO_ASK]]
         inherited = self._host.environments(above).values()
         jobs = (find_job(place, daemon_job_id, each) for each in inherited)
         return next((named for named in jobs if named.name), job)

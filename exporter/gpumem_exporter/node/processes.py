@@ -1,12 +1,13 @@
 """Follows each process that the driver charges: whose it is, and whether it is an orphan."""
 
+import math
 import time
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
 
 from gpumem_exporter.config import Config
 from gpumem_exporter.model.hardware import Card
-from gpumem_exporter.model.programs import SPAWNED_WORKER, safe_saved_names
+from gpumem_exporter.model.programs import SPAWNED_WORKER
+from gpumem_exporter.model.readings import DeviceReading
 from gpumem_exporter.model.snapshot import (
     Owner,
     Process,
@@ -23,7 +24,7 @@ from gpumem_exporter.sources.host.table import Entry, ProcessTable
 from gpumem_exporter.sources.kubernetes.pods import Pods
 
 from .cgroups import LimitWatch
-from .forks import KeeperSearch, TieFinder, find_cohabitants
+from .forks import KeeperSearch, TieFinder
 from .orphans import OrphanWatch
 from .owners import Identity, Resolver
 from .state import FirstLabels, KnownOrphan
@@ -46,6 +47,9 @@ class TrackedProcess:
         self.dead = False
         self.keepers: list[Entry] = []  # once it has exited, the forks that keep its memory
         self.saved: KnownOrphan | None = None  # what was known of it before a restart
+        # Unlike an owner label, its program's name may change. A dead process keeps its last.
+        self.program, self.program_read_at = "", -math.inf
+        self.program_command = ""  # the kernel's name at that time, which changes with the title
         self.described: Process | None = None  # in the last round
 
     @property
@@ -58,6 +62,10 @@ class TrackedProcess:
     @property
     def minors(self) -> list[int | None]:
         return [card.minor for card in self.cards]
+
+    @property
+    def resident_bytes(self) -> int | None:
+        return self.stat.resident_bytes if self.stat and self.stat.state != "Z" else None
 
 
 class ProcessTracker:
@@ -74,27 +82,29 @@ class ProcessTracker:
         self.slurm_steps = self._resolver.steps
         self._watchlist = Watchlist(config.processes.watch, host, self._table)
         self.search = KeeperSearch(host, self._table)
-        self._programs, self._ties = _ProgramNames(host), TieFinder(host, self._table)
+        self._ties = TieFinder(host, self._table)
         self.tracked: dict[int, TrackedProcess] = {}
         self.statuses: list[SourceStatus] = []
         self.saved_labels: dict[ProcessKey, FirstLabels] = {}  # from before a restart
         self.saved_orphans: dict[int, KnownOrphan] = {}  # the same, by PID
 
-    def update(
-        self,
-        charged: Mapping[int, Collection[Card]],
-        readable_gpus: Collection[int],
-        mps_clients: Collection[int] = (),
-    ) -> dict[int, Process]:
-        """`charged` has each PID's devices. `readable_gpus` are those that listed their PIDs."""
+    def update(self, readings: Sequence[DeviceReading]) -> dict[int, Process]:
+        """Return the processes that are on a GPU or match `processes.watch`, by PID."""
         began = time.monotonic()
+        charged: dict[int, list[Card]] = {}
+        mps_clients = set()
+        for reading in readings:
+            for context in reading.contexts or ():
+                charged.setdefault(context.pid, []).append(reading.card)
+                if context.shares_activity:
+                    mps_clients.add(context.pid)
+        readable_gpus = {reading.card.gpu for reading in readings if reading.contexts is not None}
+
         stats = self._table.refresh(charged.keys() | self._watchlist.pids())
         self._watchlist.refresh()
         present = charged.keys() | self._watchlist.pids()
         stats |= self._table.reread(present - stats.keys())
-        steps_began = time.monotonic()
-        self._resolver.steps.refresh()
-        steps_seconds = time.monotonic() - steps_began
+        self.slurm_steps.refresh()
 
         self._forget(present, readable_gpus)
         self.search.begin(charged)
@@ -106,14 +116,11 @@ class ProcessTracker:
         now = self._host.uptime()
         limits = self._limits.read({identity.placement for identity in identities}, now)
         living = {each.pid: each.identity for each in tracked if each.identity and each.stat}
-        programs = self._programs.refresh([each.entry for each in tracked if each.entry], living)
-        ties = self._ties.find(living.values(), charged)
-        for pid in find_cohabitants([living[pid] for pid in charged if pid in living], programs):
-            ties[pid] = ties[pid]._replace(has_other_programs=True)
+        self._name_programs(living, now)
+        programs = {process.pid: process.program for process in tracked}
+        ties = self._ties.find(living.values(), charged, programs)
         processes = {
-            process.pid: self._describe(
-                process, now, limits, programs, ties, process.pid in mps_clients
-            )
+            process.pid: self._describe(process, now, limits, ties, process.pid in mps_clients)
             for process in tracked
             # Most likely it was exiting as we read it, and would leave a nameless series behind.
             if process.identity or process.saved or process.sightings > 1
@@ -122,7 +129,7 @@ class ProcessTracker:
             self.saved_orphans = {}
         self.statuses = [
             SourceStatus("proc", time.monotonic() - began, self._host.problem()),
-            *self._resolver.statuses(identities, steps_seconds),
+            *self._resolver.statuses(identities),
         ]
         return processes
 
@@ -156,7 +163,7 @@ class ProcessTracker:
         """Apply what was saved of this process, unless its PID is another's by now."""
         saved = self.saved_orphans.get(process.pid)
         if saved and (entry.key == saved.key if entry else "owner_dead" in saved.since):
-            process.saved = saved
+            process.saved, process.program = saved, saved.program
             process.orphan_watch.restore(saved.since, saved.abandoned)
             if not entry:
                 process.dead, process.times_missing = True, 1
@@ -223,19 +230,8 @@ class ProcessTracker:
         unnamed = [each.entry for each in tracked if each.entry and each.stat and not each.identity]
         for pid, identity in self._resolver.identify(unnamed).items():
             self.tracked[pid].identity = identity
-            # A process that has changed its name or title since must stay the same series.
             if names := self.saved_labels.pop(identity.entry.key, None):
-                command, name = safe_saved_names(
-                    names.command,
-                    names.job_name,
-                    identity.entry.stat.command,
-                    identity.job.scheduler,
-                )
-                identity.owner = identity.owner._replace(
-                    command=command or identity.owner.command,
-                    job_id=names.job_id or identity.owner.job_id,
-                    job_name=name or identity.owner.job_name,
-                )
+                identity.restore_labels(names)
         for process in tracked:
             is_zombie = process.stat is not None and process.stat.state == "Z"
             # Missing once is an ordinary exit between the driver's answer and ours.
@@ -275,12 +271,30 @@ class ProcessTracker:
             ]
         return found if len({(each.uid, each.placement) for each in found}) == 1 else []
 
+    def _name_programs(self, living: Collection[int], now: float) -> None:
+        """Read each program's name once a minute, and at once if the kernel's name has changed."""
+        due = {}
+        for process in (self.tracked[pid] for pid in living):
+            is_stale = now - process.program_read_at >= _PROGRAM_REREAD_SECONDS
+            entry = process.entry
+            if entry and (is_stale or process.program_command != entry.stat.command):
+                due[process.pid] = entry
+        names = self._host.programs(due)
+        spawned = [due[pid] for pid, name in names.items() if name == SPAWNED_WORKER]
+        parents = self._host.programs({entry.first_parent for entry in spawned})
+        for entry in spawned:
+            if not entry.adopted_by and (parent := parents.get(entry.first_parent)):
+                names[entry.pid] = f"{parent} worker"
+        for pid, name in names.items():
+            process = self.tracked[pid]
+            process.program, process.program_read_at = name, now
+            process.program_command = due[pid].stat.command
+
     def _describe(
         self,
         process: TrackedProcess,
         now: float,
         limits: dict[Placement, MemoryLimit],
-        programs: dict[int, str],
         ties: dict[int, Ties],
         is_mps_client: bool,
     ) -> Process:
@@ -291,8 +305,7 @@ class ProcessTracker:
             reason, abandoned = process.orphan_watch.update(
                 entry if stat else None, identity, process.dead, job_running, now
             )
-        resident = stat.resident_bytes if stat and stat.state != "Z" else None
-        limit = None
+        resident, limit = process.resident_bytes, None
         if identity and resident is not None:
             limit = limits.get(identity.placement, identity.container_limit)
         keepers = process.keepers if reason in ("owner_dead", "zombie") else ()
@@ -318,47 +331,9 @@ class ProcessTracker:
             host_headroom_bytes=limit.headroom if limit else None,
             job_running=job_running,
             gpu_quota=quota,
-            program=programs.get(process.pid, saved.program if saved else ""),
+            program=process.program,
             container_pid=identity.container_pid if identity and stat else None,
             ties=ties.get(process.pid)
             or Ties(fork_is_stopped=any(keeper.stat.state in "Tt" for keeper in keepers)),
         )
         return process.described
-
-
-class _ProgramName(NamedTuple):
-    program: str
-    command: str  # the kernel's name, which changes with the title and is read in every round
-    read_at: float
-
-
-class _ProgramNames:
-    """Keeps the name of each process's program fresh. Unlike an owner label, a title may change."""
-
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._known: dict[ProcessKey, _ProgramName] = {}
-
-    def refresh(self, entries: Collection[Entry], living: Collection[int]) -> dict[int, str]:
-        """Return the names by PID. A dead process keeps its last name."""
-        now = self._host.uptime()
-        self._known = {
-            entry.key: self._known[entry.key] for entry in entries if entry.key in self._known
-        }
-        if due := [entry for entry in entries if entry.pid in living and self._is_due(entry, now)]:
-            names = self._host.programs(entry.pid for entry in due)
-            spawned = [entry for entry in due if names.get(entry.pid) == SPAWNED_WORKER]
-            parents = self._host.programs({entry.first_parent for entry in spawned})
-            for entry in spawned:
-                if not entry.adopted_by and (parent := parents.get(entry.first_parent)):
-                    names[entry.pid] = f"{parent} worker"
-            for entry in due:
-                if entry.pid in names:
-                    self._known[entry.key] = _ProgramName(names[entry.pid], entry.stat.command, now)
-        return {pid: read.program for (pid, _), read in self._known.items()}
-
-    def _is_due(self, entry: Entry, now: float) -> bool:
-        last = self._known.get(entry.key)
-        if not last or last.command != entry.stat.command:
-            return True
-        return now - last.read_at >= _PROGRAM_REREAD_SECONDS

@@ -45,6 +45,14 @@ class Placement(NamedTuple):
     systemd_unit: str = ""
     memory_cgroup: str = ""  # relative to the cgroup mount
 
+    @property
+    def container_or_pod(self) -> str:
+        return self.container_id or self.pod_uid
+
+    @property
+    def pod_or_container(self) -> str:
+        return self.pod_uid or self.container_id
+
 
 def parse_cgroup(text: str) -> Placement:
     paths: dict[str, str] = {}

@@ -4,7 +4,7 @@ The kernel forgets a process's parent when the parent exits. The table remembers
 unprivileged exporter can name the children that keep a dead process's GPU memory.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 from gpumem_exporter.model.snapshot import ProcessKey
 
@@ -48,11 +48,7 @@ class ProcessTable:
         gone = self.entries.keys() - listed.keys()
         for pid in gone:
             del self.entries[pid]
-        adopted = (
-            [pid for pid, entry in self.entries.items() if entry.stat.parent in gone]
-            if gone
-            else []
-        )
+        adopted = [pid for pid, entry in self.entries.items() if gone and entry.stat.parent in gone]
         new = {pid for pid, _ in listed.items() - self._listed.items()}.union(self._settling)
         stats = self.reread(new.union(wanted, adopted, self._ancestor_pids(wanted)))
         for unread in new - stats.keys():
@@ -86,12 +82,12 @@ class ProcessTable:
         entry = self.entries.get(key[0])
         return entry if entry and entry.key == key else None
 
-    def ancestors(self, entry: Entry) -> Iterator[Entry]:
-        """Yield a process's present ancestors, nearest first."""
-        for _ in range(_MAX_DEPTH):
-            if not (parent := self.entries.get(entry.stat.parent)):
-                return
-            yield (entry := parent)
+    def ancestors(self, entry: Entry) -> list[Entry]:
+        """Return a process's present ancestors, nearest first."""
+        found: list[Entry] = []
+        while (parent := self.entries.get(entry.stat.parent)) and len(found) < _MAX_DEPTH:
+            found.append(entry := parent)
+        return found
 
     def _has_new_parent(self, entry: Entry) -> bool:
         parent = self.entries.get(entry.stat.parent)

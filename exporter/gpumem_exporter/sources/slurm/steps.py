@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import time
 from typing import NamedTuple
 
 from gpumem_exporter.model.snapshot import ProcessKey
@@ -39,6 +40,7 @@ class SlurmSteps:
         self._trusted: dict[ProcessKey, Placement] = {}  # root's daemons
         self._new: set[ProcessKey] = set()
         self.all_known = False  # Slurm runs here, and each of its daemons could be read
+        self.seconds = 0.0  # that the last refresh took
         self.node_names = {socket.gethostname(), os.environ.get("SLURMD_NODENAME", "")}
         self.node_names |= {name.partition(".")[0] for name in self.node_names}
         self._asked_a_task = False
@@ -46,7 +48,7 @@ class SlurmSteps:
         self._always_has_a_step: dict[ProcessKey, bool] = {}
 
     def refresh(self) -> None:
-        entries = self.table.entries.values()
+        began, entries = time.monotonic(), self.table.entries.values()
         daemons = [entry for entry in entries if entry.stat.command in _DAEMONS]
         # A step daemon's fork has its name until it becomes the task.
         stats = self.table.reread(daemon.pid for daemon in daemons)
@@ -68,6 +70,7 @@ class SlurmSteps:
         if ended := self._steps.keys() - self._trusted.keys():
             for key in ended.difference(*(entry.lineage for entry in entries)):
                 del self._steps[key]
+        self.seconds = time.monotonic() - began
 
     def daemons_outside_pods(self) -> list[int]:
         """Return the daemons' PIDs. A Slurm in pods hands out only what the kubelet gave it."""

@@ -3,8 +3,9 @@
 import pytest
 
 from gpumem_exporter.analysis.findings.leaks import would_page
-from gpumem_exporter.commands.backtest.records import Moment, Thresholds
+from gpumem_exporter.commands.backtest.records import Moment
 from gpumem_exporter.commands.backtest.replay import replay
+from gpumem_exporter.commands.backtest.thresholds import Thresholds
 from gpumem_exporter.render import metrics, node_json, node_page, who_table
 from gpumem_exporter.sources.host.cgroup import parse_cgroup, whole_cgroup
 from tests.support.exporter import Scrape

@@ -1,8 +1,7 @@
 import pytest
 import yaml
 
-from gpumem_exporter.commands.backtest.records import Thresholds
-from gpumem_exporter.commands.backtest.thresholds import load_thresholds
+from gpumem_exporter.commands.backtest.thresholds import Thresholds, load_thresholds
 from gpumem_exporter.model.errors import UsageError
 
 SHIPPED = Thresholds(4 * 3600, 7 * 86400, 1, 0.05)

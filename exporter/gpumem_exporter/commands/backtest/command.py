@@ -21,6 +21,7 @@ from .replay import replay
 from .summary import Summary
 from .thresholds import load_thresholds
 
+_LOOK_BACK_SECONDS = 14 * 86400
 _FOR_LOGS = "columns total interval start date_order decimal_mark gpus gpu_per_process"
 _FOR_PROMETHEUS = "exporter selector step token_file ca_file tenant tenant_header"
 
@@ -29,9 +30,8 @@ def run(options: Namespace) -> int:
     _check_source(options)
     thresholds = load_thresholds(options.settings, options.set)
     zone, summary = find_zone(options.timezone), Summary()
-    alerts = replay(
-        summary.watch(_moments(options, zone, summary)), thresholds, summary.fills.append
-    )
+    moments = summary.watch(_moments(options, zone, summary))
+    alerts = replay(moments, thresholds, summary.fills.append)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
     if options.json:
         for caveat in output.caveats(alerts, summary):
@@ -57,12 +57,12 @@ def _check_source(options: Namespace) -> None:
 
 def _moments(options: Namespace, zone: tzinfo | None, summary: Summary) -> Iterator[Moment]:
     now = time.time()
-    since = flag_time("--since", options.since or "14d", now, zone)
-    until = flag_time("--until", options.until or "now", now, zone)
-    if options.files:
-        since, until = since if options.since else 0, until if options.until else math.inf
-    elif not options.since:
-        since = max(0, since - (now - until))
+    if options.until:
+        until = flag_time("--until", options.until, now, zone)
+    else:
+        until = math.inf if options.files else now
+    default = 0 if options.files else max(0, until - _LOOK_BACK_SECONDS)
+    since = flag_time("--since", options.since, now, zone) if options.since else default
     if since >= until:
         raise UsageError("--since must be earlier than --until, which is now unless given")
     if options.files:
@@ -70,7 +70,6 @@ def _moments(options: Namespace, zone: tzinfo | None, summary: Summary) -> Itera
         yield from Logs(options, zone, start, summary).moments(since, until)
         return
     with closing(connect(options.prometheus, options)) as server:
-        history = PrometheusHistory(
-            server, options.selector or "", since, until, options.step or 60
-        )
+        selector, step = options.selector or "", options.step or 60
+        history = PrometheusHistory(server, selector, since, until, step)
         yield from history.moments(options.exporter, summary)

@@ -9,7 +9,7 @@ OWNER_LABELS = {"pid", "command", "user", "namespace", "pod", "pod_uid", "contai
 _DCGM_LABELS = {*OWNER_LABELS, "cluster", "instance", "gpu", "gpu_uuid", "mig_instance"}
 # These differ between copies of one series, or change when an exporter is restarted or upgraded.
 _IGNORED = {
-    *("__name__", "__replica__", "prometheus_replica", "replica", "service", "endpoint"),
+    *("__replica__", "prometheus_replica", "replica", "service", "endpoint"),
     *("controller_revision_hash", "pod_template_generation", "pod_template_hash"),
     *("modelName", "devicename", "device", "pci_bus_id", "DCGM_FI_DRIVER_VERSION", "GPU_I_PROFILE"),
     *("vgpu", "compute_instance_id"),  # shares of a GPU, which have no memory of their own
@@ -71,7 +71,7 @@ _DCGM = {
     for size in ("used", "free", "reserved")
     for suffix in ("", "_BYTES")  # the second since dcgm-exporter 4.9
 } | {"DCGM_FI_DEV_FB_TOTAL": "total", "DCGM_FI_DEV_FB_CAPACITY_BYTES": "total"}
-METRICS = {
+METRICS = {  # by exporter, the preferred first
     OURS: [MetricSet("gpu", "gpu_uuid", _OUR_GPU), MetricSet("host", "instance", _OUR_HOST)],
     "nvitop-exporter": [MetricSet("gpu", "uuid", _NVITOP)],
     "nvidia_gpu_exporter": [MetricSet("gpu", "uuid", _NVIDIA_GPU_EXPORTER)],

@@ -7,9 +7,8 @@ from pathlib import Path
 from gpumem_exporter.model.durations import parse_duration
 from gpumem_exporter.prometheus.flags import add_server_flags
 
+from .exporters import METRICS
 from .sizes import parse_size
-
-EXPORTERS = ("gpumem-exporter", "nvitop-exporter", "nvidia_gpu_exporter", "dcgm-exporter")
 
 
 def _duration(text: str) -> float:
@@ -70,7 +69,7 @@ def add_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("for Prometheus")
     add_server_flags(group, "any server with Prometheus's query API")
     flag = group.add_argument
-    text = f"whose series to read (default: the first found of {', '.join(EXPORTERS)})"
-    flag("--exporter", type=str.lower, choices=EXPORTERS, metavar="NAME", help=text)
+    text = f"whose series to read (default: the first found of {', '.join(METRICS)})"
+    flag("--exporter", type=str.lower, choices=METRICS, metavar="NAME", help=text)
     text = "the time between samples (default 1m)"
     flag("--step", type=_duration, metavar="DURATION", help=text)

@@ -4,13 +4,16 @@ import json
 from collections.abc import Sequence
 from datetime import datetime, tzinfo
 
+from msgspec.structs import asdict
+
 from gpumem_exporter.analysis.verdicts.wording import describe_again, describe_earlier, ordinal
 from gpumem_exporter.model.text import printable
 from gpumem_exporter.model.units import duration, size
 from gpumem_exporter.render.terminal import plain_lines, table
 
-from .records import THRESHOLD_NAMES, Fill, Labels, ReplayedAlert, Thresholds
+from .records import Fill, Labels, ReplayedAlert
 from .summary import MIN_SAMPLES, MIN_SECONDS, Summary
+from .thresholds import THRESHOLD_NAMES, Thresholds
 
 _SIMULATED = "Some of this history is SIMULATED: it comes from `gpumem-exporter demo`."
 _TOO_SHORT = (
@@ -72,7 +75,7 @@ def _too_short(alerts: Sequence[ReplayedAlert], summary: Summary) -> bool:
 def _entry(alert: ReplayedAlert) -> dict[str, object]:
     labels = dict(alert.labels)
     return {
-        **alert._asdict(),
+        **asdict(alert),
         "gpu_uuid": labels.get("gpu_uuid"),
         "pid": int(labels["pid"]) if labels.get("pid", "").isdecimal() else None,
         "labels": labels,
@@ -166,14 +169,11 @@ def _place(pairs: Labels, kind: str) -> str:
     labels = dict(pairs)
     names = ("gpu", "gpu_uuid", "pci_address", "serial", "gpu_of_process")
     gpu = [labels[name] for name in names if name in labels]
+    memory = " ".join(["GPU", *gpu[:2]]) if gpu else "the GPU"
     place = [
         labels.get("cluster") or labels.get("run"),
         labels.get("node") or labels.get("instance") or labels.get("log"),
-        "host RAM"
-        if kind in ("host", "cgroup")
-        else " ".join(["GPU", *gpu[:2]])
-        if gpu
-        else "the GPU",
+        "host RAM" if kind in ("host", "cgroup") else memory,
         f"MIG instance {labels['mig_instance']}" if "mig_instance" in labels else None,
     ]
     return " ".join(filter(None, place))

@@ -8,9 +8,11 @@ from rich.progress import Progress
 
 from gpumem_exporter.render.terminal import Terminal
 
+Advance = Callable[[int], None]
+
 
 @contextmanager
-def progress_bar(title: str, total: float | None) -> Iterator[Callable[[int], None]]:
+def progress_bar(title: str, total: float | None) -> Iterator[Advance]:
     """Yield a function that advances the bar."""
     if not sys.stderr.isatty():
         yield lambda _: None

@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from gpumem_exporter.model.errors import UsageError
 from gpumem_exporter.model.pools import Pool
 from gpumem_exporter.prometheus.api import Prometheus, Series, TooLarge
-from gpumem_exporter.prometheus.promql import one_of
+from gpumem_exporter.prometheus.promql import one_of, select
 
 from .exporters import METRICS, OURS, OWNER_LABELS, POOL_MEANINGS, MetricSet, our_labels
 from .progress import progress_bar
@@ -20,6 +20,7 @@ MAX_STEPS = 1_000_000  # nearly two years, at a step of a minute
 _PAGE_KEYS = 32  # GPUs or nodes
 _PAGE_STEPS = 720  # Prometheus allows 11,000
 _MAX_BYTES = 2**50  # DCGM writes "no value" as a number near 2^63
+_Page = dict[str, list[Series]]  # a few GPUs or nodes over a few hours, by metric
 _Samples = list[tuple[float, int]]
 
 
@@ -55,8 +56,8 @@ class PrometheusHistory:
                     yield from _join(exporter, metrics, page, summary)
                     advance(size)
         summary.partial = bool(self._server.warnings)  # Thanos reports a partial answer this way
-        for warning in sorted(self._server.warnings)[:5]:
-            summary.note(f"The server warned: {warning:.300}")
+        for note in self._server.warning_notes():
+            summary.note(note)
 
     def _choose(self, wanted: str | None, summary: Summary) -> str:
         present = [each for each, metrics in METRICS.items() if self._present(metrics[0]).in_use()]
@@ -83,14 +84,10 @@ class PrometheusHistory:
         return sorted(keys) or ([""] if metrics.in_use() else [])
 
     def _values(self, label: str, metric: str) -> list[str]:
-        return self._server.label_values(label, self._select(metric), self._since, self._until)
+        selector = select(metric, self._selector)
+        return self._server.label_values(label, selector, self._since, self._until)
 
-    def _select(self, metric: str, matcher: str = "") -> str:
-        return f"{metric}{{{', '.join(filter(None, (self._selector, matcher)))}}}"
-
-    def _pages(
-        self, metrics: MetricSet, keys: list[str]
-    ) -> Iterator[tuple[dict[str, list[Series]], int]]:
+    def _pages(self, metrics: MetricSet, keys: list[str]) -> Iterator[tuple[_Page, int]]:
         """Yield each page with its size, in keys times steps. A key's pages come in order."""
         to_do = [(keys, self._first)]
         while to_do:
@@ -118,21 +115,15 @@ class PrometheusHistory:
         else:
             raise UsageError(f"{refusal}, even for one GPU or node at one time")
 
-    def _fetch(
-        self, metrics: MetricSet, keys: list[str], first: int, steps: int
-    ) -> dict[str, list[Series]]:
+    def _fetch(self, metrics: MetricSet, keys: list[str], first: int, steps: int) -> _Page:
         matcher = one_of(metrics.key_label, keys)
         start, end, step = (n * self._step_ms / 1000 for n in (first, first + steps - 1, 1))
-        # A plain selector would repeat the last sample for five minutes into a gap.
-        return {
-            name: self._server.query_range(
-                f"last_over_time({self._select(name, matcher)}[{self._step_ms}ms])",
-                start,
-                end,
-                step,
-            )
-            for name in metrics.meanings
-        }
+        page = {}
+        for name in metrics.meanings:
+            # A plain selector would repeat the last sample for five minutes into a gap.
+            query = f"last_over_time({select(name, self._selector, matcher)}[{self._step_ms}ms])"
+            page[name] = self._server.query_range(query, start, end, step)
+        return page
 
 
 @dataclass(slots=True)
@@ -147,10 +138,8 @@ class _Step:
     used: dict[Labels, int] = field(default_factory=dict)  # by the pod or job on the series
 
 
-def _join(
-    exporter: str, metrics: MetricSet, page: Mapping[str, list[Series]], summary: Summary
-) -> Iterator[Moment]:
-    """Yield the moments of one page, which has the series of each metric by its name."""
+def _join(exporter: str, metrics: MetricSet, page: _Page, summary: Summary) -> Iterator[Moment]:
+    """Yield the moments of one page."""
     steps: dict[Labels, dict[float, _Step]] = {}
     by_key: dict[str | None, list[Labels]] = defaultdict(list)
     key_label = "gpu_uuid" if metrics.kind == "gpu" else "instance"

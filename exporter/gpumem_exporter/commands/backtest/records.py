@@ -1,8 +1,7 @@
 """What goes into a replay, and what comes out."""
 
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -31,37 +30,7 @@ class Moment(msgspec.Struct, frozen=True):
     pools: Mapping[Labels, Sequence[Pool]] = {}  # from a holder's probe
 
 
-class Override(NamedTuple):
-    """A threshold for the owners whose labels match."""
-
-    name: str
-    value: float
-    patterns: Labels  # a regular expression for each label
-
-
-class Thresholds(NamedTuple):
-    """The settings that the leak rules use, named as in alerts/settings.rules.yaml."""
-
-    leak_page_seconds: float
-    leak_warning_seconds: float
-    leak_pages: float  # 0 turns every page into a ticket
-    headroom_ratio: float
-    overrides: tuple[Override, ...] = ()  # the most specific first
-
-    def for_owner(self, labels: Mapping[str, str]) -> "Thresholds":
-        """Return the thresholds that apply to a holder with these labels."""
-        values: dict[str, Any] = {
-            override.name: override.value
-            for override in reversed(self.overrides)
-            if all(re.fullmatch(text, labels.get(label, "")) for label, text in override.patterns)
-        }
-        return self._replace(**values)
-
-
-THRESHOLD_NAMES = tuple(name for name in Thresholds._fields if name != "overrides")
-
-
-class ReplayedAlert(NamedTuple):
+class ReplayedAlert(msgspec.Struct, kw_only=True):
     """One time that an alert would have begun to fire."""
 
     alertname: str
@@ -69,14 +38,14 @@ class ReplayedAlert(NamedTuple):
     kind: str  # gpu, host, workers, device or cgroup
     labels: Labels  # the memory's and the holder's
     starts_at: float
-    ends_at: float | None  # None if it was still firing when the history ended
+    ends_at: float | None = None  # None if it was still firing when the history ended
     held_bytes: int
     growth_bytes_per_second: float | None
     seconds_left: float | None  # as the alert would have said
-    ran_out_at: float | None  # when the memory was then seen to be full, if it was
-    spike_bytes: float = 0  # the spike that `seconds_left` allows for, if that matters
-    stairs: int = 0  # if the growth was a few equal steps, their number
-    earlier: Recurrence | None = None  # how often its workload had run out of memory
+    ran_out_at: float | None = None  # when the memory was then seen to be full, if it was
+    spike_bytes: float  # the spike that `seconds_left` allows for, if that matters
+    stairs: int  # if the growth was a few equal steps, their number
+    earlier: Recurrence | None  # how often its workload had run out of memory
 
 
 class Fill(NamedTuple):

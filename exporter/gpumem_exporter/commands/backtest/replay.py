@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, cast
 
@@ -26,7 +27,8 @@ from gpumem_exporter.analysis.growth.shapes import find_early_climb
 from gpumem_exporter.model.fullness import is_full
 from gpumem_exporter.model.growth import Outlook
 
-from .records import Fill, Labels, Moment, ReplayedAlert, Thresholds
+from .records import Fill, Labels, Moment, ReplayedAlert
+from .thresholds import Thresholds
 
 _HEADROOM = "GPUMemoryHeadroomLow"
 _GONE_SECONDS = 5 * 60
@@ -38,6 +40,8 @@ _EMPTIED_SHARE = 0.5  # where a history names no process, a fall below this shar
 
 
 class _Life(NamedTuple):
+    """One run of a workload, from when its holder was first seen until it runs out of memory."""
+
     began_at: float
     workload: str
 
@@ -48,6 +52,13 @@ class _Filling(NamedTuple):
     at: float
     held_bytes: int
     leaks: bool
+
+
+@dataclass
+class _Firing:
+    alert: ReplayedAlert
+    until: float = 0  # it lasts so long through a gap in the history
+    present_at: float = 0  # when its holder was last seen
 
 
 def replay(
@@ -77,6 +88,14 @@ def _identify(kind: str, owner: Labels) -> tuple[Holder, Holder | None]:
     return ("host" if kind == "host" else "gpu", owner), ("workers", job) if job else None
 
 
+def _owner(holder: Holder) -> Labels:
+    return cast(Labels, holder[1])
+
+
+def _labels(holder: Holder, moment: Moment) -> Labels:
+    return tuple(sorted((*moment.memory, *_owner(holder))))
+
+
 def _members(owners: Iterable[Labels]) -> dict[Holder, list[Holder]]:
     """Return each cgroup's processes. Outside a pod, only the cgroup's series name a container."""
 
@@ -94,6 +113,8 @@ def _members(owners: Iterable[Labels]) -> dict[Holder, list[Holder]]:
 
 
 class _Memory:
+    """Follows the holders of one GPU, or of one node's RAM."""
+
     def __init__(
         self, thresholds: Thresholds, workloads: Workloads, on_fill: Callable[[Fill], None]
     ) -> None:
@@ -105,9 +126,7 @@ class _Memory:
         self._time = 0.0
         self.alerts: list[ReplayedAlert] = []
         self._courses: dict[Holder, Course] = {}
-        # For each alert that fires: its place in `alerts`, and until when it outlasts a gap.
-        self._firing: dict[tuple[str, Holder], tuple[int, float]] = {}
-        self._present_at: dict[Holder, float] = {}
+        self._firing: dict[tuple[str, Holder], _Firing] = {}  # by the alert's name and holder
         self._short_since: dict[Holder, float] = {}
 
     def add(self, moment: Moment) -> None:
@@ -129,9 +148,8 @@ class _Memory:
             if outlook.rooms or holder in self._courses:
                 self._follow_leak(holder, outlook, moment)
             if outlook.spare_bytes is not None and self._is_filling(holder, outlook):
-                leaks = self._leaks(holder, outlook, moment) or (
-                    holder in filling and filling[holder].leaks
-                )
+                leaked_before = holder in filling and filling[holder].leaks
+                leaks = leaked_before or self._leaks(holder, outlook, moment)
                 self._filling[holder] = _Filling(moment.time, outlook.held_bytes, leaks)
             elif holder in filling and moment.time - filling[holder].at <= _ENDING_SECONDS:
                 self._filling[holder] = filling[holder]
@@ -158,7 +176,7 @@ class _Memory:
     def _note_exits(self, moment: Moment) -> None:
         """Count the holders that were filling the memory and are now gone, and begin new lives."""
         for holder, (_, held, leaks) in list(self._filling.items()):
-            now_held = moment.held_bytes.get(cast(Labels, holder[1]))
+            now_held = moment.held_bytes.get(_owner(holder))
             has_no_pid = holder[0] in ("device", "cgroup")
             if now_held is None or (has_no_pid and now_held < _EMPTIED_SHARE * held):
                 self._count_fill(holder, moment, leaks)
@@ -169,26 +187,20 @@ class _Memory:
                     self._end(name, holder, min(moment.time, self._time + _GONE_SECONDS))
 
     def _count_fill(self, holder: Holder, moment: Moment, leaked: bool) -> None:
-        (began_at, workload), labels = self._lives[holder], self._labels(holder, moment)
+        (began_at, workload), labels = self._lives[holder], _labels(holder, moment)
         before = self._workloads.recurrence(workload, self._time)
         age = self._time - began_at + 1
         after = self._workloads.add(workload, str(labels), self._time, age, leaked)
         if after is not before:
             self._on_fill(Fill(self._time, holder[0], labels, workload, after))
 
-    def _life(self, holder: Holder, moment: Moment) -> _Life:
+    def _begin_life(self, holder: Holder, moment: Moment) -> _Life:
         """Without a pod's or a job's name, a workload is whatever runs in this memory."""
-        if holder not in self._lives:
-            labels = dict(cast(Labels, holder[1]))
-            workload = workload_key(moment.kind, labels, labels.get("command", ""))
-            is_named = labels.keys() & {"workload", "pod", "job_name"}
-            where = "" if is_named else str(moment.memory)
-            self._lives[holder] = _Life(moment.time, workload + where)
-        return self._lives[holder]
-
-    @staticmethod
-    def _labels(holder: Holder, moment: Moment) -> Labels:
-        return tuple(sorted((*moment.memory, *cast(Labels, holder[1]))))
+        labels = dict(_owner(holder))
+        workload = workload_key(moment.kind, labels, labels.get("command", ""))
+        if not labels.keys() & {"workload", "pod", "job_name"}:
+            workload += str(moment.memory)
+        return self._lives.setdefault(holder, _Life(moment.time, workload))
 
     def _observe(self, moment: Moment, free: int | None) -> dict[Holder, Outlook]:
         is_ram = moment.kind == "host"
@@ -203,7 +215,7 @@ class _Memory:
             if moment.headroom_bytes and (own := moment.headroom_bytes.get(owner)) is not None:
                 limits += (Limit.of(str(job or holder), own, size + own, is_ram),)
             seen.add(holder, size, limits)
-            began_at, workload = self._lives.get(holder) or self._life(holder, moment)
+            began_at, workload = self._lives.get(holder) or self._begin_life(holder, moment)
             if workload in self._workloads.by_key:
                 threat = self._workloads.threat(workload, moment.time, moment.time - began_at)
                 if threat and threat.leaked:
@@ -265,50 +277,47 @@ class _Memory:
         return share is not None and share < self._thresholds_of(holder).headroom_ratio
 
     def _thresholds_of(self, holder: Holder) -> Thresholds:
-        thresholds = self._thresholds
-        return (
-            thresholds.for_owner(dict(cast(Labels, holder[1])))
-            if thresholds.overrides
-            else thresholds
-        )
+        return self._thresholds.for_owner(dict(_owner(holder)))
 
     def _fire(
-        self, name: str, severity: str, holder: Holder, seen: Outlook, moment: Moment, held: float
+        self, name: str, severity: str, holder: Holder, seen: Outlook, moment: Moment, hold: float
     ) -> None:
-        place, _ = self._firing.get((name, holder), (len(self.alerts), 0))
-        self._firing[name, holder] = (place, moment.time + held)
-        self._present_at[holder] = moment.time
-        if place == len(self.alerts):
-            life, labels = self._lives.get(holder), self._labels(holder, moment)
-            earlier = life and self._workloads.recurrence(life.workload, moment.time)
-            rate = seen.finding.bytes_per_second or None
-            facts = (seen.held_bytes, rate, seen.seconds_left, None)
-            shape = (seen.spike_bytes, seen.finding.stairs, earlier)
+        """Begin an alert unless it is firing, and keep it for `hold` seconds from now."""
+        if not (firing := self._firing.get((name, holder))):
+            life = self._lives.get(holder)
             alert = ReplayedAlert(
-                name, severity, holder[0], labels, moment.time, None, *facts, *shape
+                alertname=name,
+                severity=severity,
+                kind=holder[0],
+                labels=_labels(holder, moment),
+                starts_at=moment.time,
+                held_bytes=seen.held_bytes,
+                growth_bytes_per_second=seen.finding.bytes_per_second or None,
+                seconds_left=seen.seconds_left,
+                spike_bytes=seen.spike_bytes,
+                stairs=seen.finding.stairs,
+                earlier=life and self._workloads.recurrence(life.workload, moment.time),
             )
             self.alerts.append(alert)
+            firing = self._firing[name, holder] = _Firing(alert)
+        firing.until, firing.present_at = moment.time + hold, moment.time
 
     def _end_alerts(self, now: float, outlooks: dict[Holder, Outlook]) -> None:
-        for (name, holder), (_, until) in list(self._firing.items()):
+        for (name, holder), firing in list(self._firing.items()):
             if holder in outlooks:
-                self._present_at[holder] = now
-            else:
-                until = min(until, self._present_at[holder] + _GONE_SECONDS)
-            if now >= until:
+                firing.present_at = now
+            if now >= (until := min(firing.until, firing.present_at + _GONE_SECONDS)):
                 self._end(name, holder, until)
 
     def _end(self, name: str, holder: Holder, time: float) -> None:
-        place, _ = self._firing.pop((name, holder))
-        self.alerts[place] = self.alerts[place]._replace(ends_at=time)
+        self._firing.pop((name, holder)).alert.ends_at = time
 
     def _note_running_out(self, moment: Moment, free: int | None) -> None:
         """Record when the memory of each firing alert was first seen full."""
         margin = GPU_MARGIN_BYTES if moment.kind == "gpu" else 0
         full = free is not None and (free <= margin or is_full(free, moment.total_bytes or 0))
-        for (_, holder), (place, _) in self._firing.items():
-            alert, owner = self.alerts[place], cast(Labels, holder[1])
-            headroom = moment.headroom_bytes.get(owner)
+        for (_, holder), firing in self._firing.items():
+            alert, headroom = firing.alert, moment.headroom_bytes.get(_owner(holder))
             at_its_limit = headroom is not None and is_full(headroom, alert.held_bytes + headroom)
             if (full or at_its_limit) and alert.ran_out_at is None:
-                self.alerts[place] = alert._replace(ran_out_at=moment.time)
+                alert.ran_out_at = moment.time

@@ -3,8 +3,9 @@
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from gpumem_exporter.model.durations import parse_duration
 from gpumem_exporter.model.errors import UsageError
@@ -12,7 +13,7 @@ from gpumem_exporter.plumbing import yamlfile
 from gpumem_exporter.plumbing.packaged import ASSETS
 from gpumem_exporter.plumbing.yamlfile import Value
 
-from .records import THRESHOLD_NAMES, Override, Thresholds
+from .records import Labels
 
 _RECORD = "fleet:gpumem_setting:value"
 _OVERRIDE_RECORD = "owner:gpumem_setting:override"
@@ -22,6 +23,36 @@ _OVERRIDE = re.compile(
     rf"\{{(?P<matchers>(?:\s*{_MATCHER}\s*,?)+)\s*\}}\[\w+\]\s*\)"
 )
 _BREADTH = {"namespace": 1, "account": 1, "partition": 2}  # any other label is narrower
+
+
+class Override(NamedTuple):
+    """A threshold for the owners whose labels match."""
+
+    name: str
+    value: float
+    patterns: Labels  # a regular expression for each label
+
+
+class Thresholds(NamedTuple):
+    """The settings that the leak rules use, named as in alerts/settings.rules.yaml."""
+
+    leak_page_seconds: float
+    leak_warning_seconds: float
+    leak_pages: float  # 0 turns every page into a ticket
+    headroom_ratio: float
+    overrides: tuple[Override, ...] = ()  # the most specific first
+
+    def for_owner(self, labels: Mapping[str, str]) -> "Thresholds":
+        """Return the thresholds that apply to a holder with these labels."""
+        values: dict[str, Any] = {
+            override.name: override.value
+            for override in reversed(self.overrides)
+            if all(re.fullmatch(text, labels.get(label, "")) for label, text in override.patterns)
+        }
+        return self._replace(**values) if values else self
+
+
+THRESHOLD_NAMES = tuple(name for name in Thresholds._fields if name != "overrides")
 
 
 def load_thresholds(settings: Path | None, assignments: Iterable[str]) -> Thresholds:
@@ -45,47 +76,45 @@ def load_thresholds(settings: Path | None, assignments: Iterable[str]) -> Thresh
     return Thresholds(**values, overrides=overrides)
 
 
-def _rules(file: Path, record: str) -> Iterator[tuple[dict[str, Value], Value]]:
-    """Yield the labels and the expression of each rule that records this name."""
-    top = yamlfile.load(file).entries(fold_case=True)
-    top = top["spec"].entries() if "spec" in top else top  # the chart's PrometheusRule
-    for group in top["groups"].items() if "groups" in top else ():
-        rules = group.entries(fold_case=True).get("rules")
-        for rule in rules.items() if rules else ():
-            keys = rule.entries(fold_case=True)
-            if keys.keys() >= {"record", "labels", "expr"} and keys["record"].text() == record:
-                yield keys["labels"].entries(fold_case=True), keys["expr"]
+def _rules(file: Path, record: str) -> list[Value]:
+    """Return the rules that record this name."""
+    top = yamlfile.load(file)
+    groups = (top["spec"] or top)["groups"]  # the chart's PrometheusRule has them under `spec`
+    rules = [rule for group in groups.items() for rule in group["rules"].items()]
+    return [rule for rule in rules if rule["record"].text() == record and rule["expr"]]
 
 
 def _read(file: Path, wanted: Collection[str]) -> dict[str, float]:
-    if not (rules := list(_rules(file, _RECORD))):
+    if not (rules := _rules(file, _RECORD)):
         raise UsageError(f"{file}: no rule records {_RECORD}, as settings.rules.yaml does")
     values = {}
-    for labels, expression in rules:
-        if (label := labels.get("name")) and (name := label.text()) in wanted:
-            if name in values:
-                label.fail(f"{name} is set twice")
+    for rule in rules:
+        if (name := rule["labels"]["name"].text()) in values:
+            rule["labels"]["name"].fail(f"{name} is set twice")
+        if name in wanted:
             try:
-                values[name] = _value(name, expression.text())
+                values[name] = _value(name, rule["expr"].text())
             except ValueError as error:
-                expression.fail(f"{error}. Give its value with --set {name}=VALUE")
+                rule["expr"].fail(f"{error}. Give its value with --set {name}=VALUE")
     return values
 
 
 def _read_overrides(file: Path, wanted: Collection[str]) -> tuple[Override, ...]:
     """Return the overrides in the order in which alerts/policy.rules.yaml prefers them."""
-    ranked = []
-    for labels, expression in _rules(file, _OVERRIDE_RECORD):
-        if (label := labels.get("name")) and (name := label.text()) in wanted:
-            match = labels["match"].text() if "match" in labels else ""
-            rank = min(match.count(","), 3), -_BREADTH.get(match, 0)
+
+    def specificity(rule: Value) -> tuple[int, int]:
+        match = rule["labels"]["match"].text()
+        return min(match.count(","), 3), -_BREADTH.get(match, 0)
+
+    overrides = []
+    for rule in sorted(_rules(file, _OVERRIDE_RECORD), key=specificity, reverse=True):
+        if (name := rule["labels"]["name"].text()) in wanted:
+            lines = re.split(r"(?<=\))\s*\bor\b", re.sub(r"#.*", "", rule["expr"].text()))
             try:
-                lines = re.split(r"(?<=\))\s*\bor\b", re.sub(r"#.*", "", expression.text()))
-                ranked += [(rank, _override(name, line)) for line in lines]
+                overrides += [_override(name, line) for line in lines]
             except (ValueError, re.error) as error:
-                expression.fail(f"{error}. Give one value for all with --set {name}=VALUE")
-    ranked.sort(key=lambda each: each[0], reverse=True)
-    return tuple(override for _, override in ranked)
+                rule["expr"].fail(f"{error}. Give one value for all with --set {name}=VALUE")
+    return tuple(overrides)
 
 
 def _override(name: str, line: str) -> Override:

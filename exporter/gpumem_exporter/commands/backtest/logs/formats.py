@@ -96,9 +96,8 @@ class WandbExport(LogFormat):
         self._gpus: dict[Labels, tuple[int, bool]] = {}  # each one's place, and if it is in bytes
         for found in sorted(matches, key=lambda found: (not found[4], bool(found[2]))):
             run = (("run", label_value(found[1])),) if found[1] else ()
-            self._gpus.setdefault(
-                (("gpu", found[3]), *run), (names.index(found[0]), bool(found[4]))
-            )
+            column = names.index(found[0]), bool(found[4])
+            self._gpus.setdefault((("gpu", found[3]), *run), column)
         if not times or not self._gpus:
             raise AmbiguousInput(
                 "this Weights & Biases export lacks the time or the allocated memory. Export the "

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import msgspec
 
@@ -38,33 +38,33 @@ class FileSpan(NamedTuple):
 
 
 @dataclass
-class GpuListing:
-    """One GPU as one file lists it, either whole or by process."""
+class LoggedGpu:
+    """A GPU as one file lists it, whole or by process. `identify` merges those that are one."""
 
-    file: str
+    file: str  # the first that lists it
     labels: dict[str, str]
     by_process: bool
+    listings: list[int]  # the numbers under which its rows are stored
     total: int | None = None
-
-
-@dataclass
-class LoggedGpu:
-    """One GPU, with its listings in all the files."""
-
-    labels: dict[str, str]
-    listings: list[int]  # places in the list that `identify` was given
-    total: int | None
-    file: str  # the first that lists it
-    ends_at: float  # when its logs do, which can be later than its last process
+    ends_at: float = 0  # when its logs do, which can be later than its last process
 
     def may_be_several(self) -> bool:
         return self.labels.keys() <= {"instance", "log"}
 
+    def absorb(self, other: "LoggedGpu") -> None:
+        self.listings += other.listings
+        self.total = self.total or other.total
+
+    def refuse(self, cause: str) -> NoReturn:
+        raise UsageError(printable(f"{self.file}: {cause}"))
+
 
 def identify(
-    listings: list[GpuListing], spans: dict[str, FileSpan], summary: Summary
+    listed: list[LoggedGpu], spans: dict[str, FileSpan], summary: Summary
 ) -> list[LoggedGpu]:
-    whole, by_process = (_group(listings, spans, kind) for kind in (False, True))
+    """Merge the listings of each GPU, in all the files and of both kinds."""
+    whole = _group([gpu for gpu in listed if not gpu.by_process], spans)
+    by_process = _group([gpu for gpu in listed if gpu.by_process], spans)
     gpus = list(whole.values())
     for key, gpu in by_process.items():
         known = whole.get(key) if key and key[0][0] in _UNIQUE_LABELS else None
@@ -74,12 +74,11 @@ def identify(
             or gpu.may_be_several()
             or GPU_ID_LABELS & possible[0].labels.keys() & gpu.labels.keys()
         ):
-            possible[0].listings += gpu.listings
+            possible[0].absorb(gpu)
             possible[0].labels = gpu.labels | possible[0].labels
-            possible[0].total = possible[0].total or gpu.total
             continue
         if len(possible) > 1 and gpu.may_be_several():
-            raise UsageError(printable(f"{gpu.file}: {_SEVERAL_GPUS}"))
+            gpu.refuse(_SEVERAL_GPUS)
         if len(totals := {each.total for each in possible}) == 1:
             gpu.total = gpu.total or totals.pop()
         if possible:
@@ -96,26 +95,19 @@ def _agree(one: LoggedGpu, other: LoggedGpu) -> bool:
     return all(one.labels[name].lower() == other.labels[name].lower() for name in shared)
 
 
-def _group(
-    listings: list[GpuListing], spans: dict[str, FileSpan], by_process: bool
-) -> dict[Labels, LoggedGpu]:
-    chosen = {i: each for i, each in enumerate(listings) if each.by_process == by_process}
-    nameless = {
-        spans[each.file]
-        for each in chosen.values()
-        if not each.labels.keys() & {*_UNIQUE_LABELS, "instance"}
-    }
-    machines = _machines(sorted(nameless))
+def _group(listed: list[LoggedGpu], spans: dict[str, FileSpan]) -> dict[Labels, LoggedGpu]:
+    """Merge the listings of one kind that have the same identity."""
+    nameless = [gpu for gpu in listed if not gpu.labels.keys() & {*_UNIQUE_LABELS, "instance"}]
+    machines = _machines(sorted({spans[gpu.file] for gpu in nameless}))
     found: dict[Labels, LoggedGpu] = {}
-    for place, listing in chosen.items():
-        labels = listing.labels | machines.get(listing.file, {})
+    for listing in listed:
+        labels = listing.labels = listing.labels | machines.get(listing.file, {})
         # A GPU's index can change at a reboot.
         unique = [(name, labels[name]) for name in _UNIQUE_LABELS if name in labels][:1]
         node = [("instance", labels["instance"])] if "instance" in labels else []
         key = tuple(unique + node if unique else sorted(labels.items()))
-        gpu = found.setdefault(key, LoggedGpu(labels, [], None, listing.file, 0))
-        gpu.listings.append(place)
-        gpu.total = gpu.total or listing.total
+        if (gpu := found.setdefault(key, listing)) is not listing:
+            gpu.absorb(listing)
         gpu.ends_at = max(gpu.ends_at, spans[listing.file].last)
     return found
 
@@ -225,7 +217,7 @@ def _polls(
         before = listed_at.get(pid)
         listed_twice = before is not None and time - before < _SAME_POLL_SECONDS
         if listed_twice and poll and poll.held[names[pid]] != used and gpu.may_be_several():
-            raise UsageError(printable(f"{gpu.file}: {_SEVERAL_GPUS}"))
+            gpu.refuse(_SEVERAL_GPUS)
         if time == (whole_time if pid is None else before):
             summary.skip_repeated_row()
             continue
@@ -246,8 +238,7 @@ def _polls(
 
 def _overfull(gpu: LoggedGpu, poll: _Poll, in_use: int, total: int, summary: Summary) -> None:
     if len(poll.held) > 1 and gpu.may_be_several() and max(poll.held.values()) <= total:
-        raise UsageError(printable(f"{gpu.file}: {_SEVERAL_GPUS}"))
+        gpu.refuse(_SEVERAL_GPUS)
     if not poll.total and max(poll.held.values()) > _OVERFULL * total:
-        cause = f"it shows {size(in_use)} in use on a GPU of {size(total)}. Check --total"
-        raise UsageError(printable(f"{gpu.file}: {cause}"))
+        gpu.refuse(f"it shows {size(in_use)} in use on a GPU of {size(total)}. Check --total")
     summary.note(f"{gpu.file}: at times it shows more memory in use than the GPU has.")

@@ -7,10 +7,11 @@ import sys
 import zlib
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
+from ..progress import Advance
 from ..records import AmbiguousInput
 from ..summary import Summary
 from . import polls
@@ -32,7 +33,7 @@ class LogFile:
         self._skipped: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
-    def rows(self, layouts: list[Layout], advance: Callable[[int], None]) -> Iterator[LogRow]:
+    def rows(self, layouts: list[Layout], advance: Advance) -> Iterator[LogRow]:
         """Yield the rows, or raise AmbiguousInput.
 
         `layouts` are those of the tables read so far, and gains this file's. `advance` is called
@@ -45,9 +46,7 @@ class LogFile:
             return
         self._clock.preview(preview)
         known = (kind for kind, mark in FORMATS.items() if any(map(mark.search, preview)))
-        log = next(known, TableFormat)(self._clock, options)
-        if isinstance(log, TableFormat):
-            log.layouts = layouts
+        log = next(known, TableFormat)(self._clock, options, layouts)
         log.prepare(preview)
         rows = self._read(chain(preview, lines), log)
         if not log.has_time and not options.interval:
@@ -68,7 +67,7 @@ class LogFile:
                 yield row
         self._finish(log, count)
 
-    def _lines(self, advance: Callable[[int], None]) -> Iterator[str]:
+    def _lines(self, advance: Advance) -> Iterator[str]:
         piped = str(self._path) == "-"
         try:
             with open(sys.stdin.fileno() if piped else self._path, "rb", closefd=not piped) as file:
@@ -108,10 +107,10 @@ class LogFile:
             for why, lines in self._skipped.most_common()
         ]
         if skipped and not count:
-            advice = (
-                ". If its columns are misread, give --columns" if type(log) is TableFormat else ""
-            )
-            raise AmbiguousInput(f"read as {log.name}, no line can be used: {skipped[0]}{advice}")
+            cause = f"read as {log.name}, no line can be used: {skipped[0]}"
+            if type(log) is TableFormat:
+                cause += ". If its columns are misread, give --columns"
+            raise AmbiguousInput(cause)
         self._summary.rows += count
         self._summary.skipped += self._skipped.total()
         self._summary.formats[self.name] = (log.name, dict(log.columns))

@@ -10,7 +10,7 @@ from itertools import chain, islice, pairwise
 from msgspec.structs import replace
 
 from ..records import AmbiguousInput, Labels
-from .rows import LogRow
+from .rows import GPU_ID_LABELS, LogRow
 
 MAX_POLL_GAP_SECONDS = 1.5  # between two rows of one poll
 _MAX_POLL_SECONDS = 10
@@ -92,3 +92,18 @@ def _in_turn(rows: Iterable[LogRow], gpus: int) -> Iterator[LogRow]:
     for row in rows:
         yield replace(row, gpu=(("gpu", str(listed[row.gpu] % gpus)), *row.gpu))
         listed[row.gpu] += 1
+
+
+def each_on_its_own_gpu(rows: Iterable[LogRow]) -> Iterator[LogRow]:
+    """Give each process a GPU of its own. A process that one poll lists twice is on two."""
+    listed: Counter[Labels] = Counter()
+    last_time = 0.0
+    for row in rows:
+        if abs(row.time - last_time) > 0.5:
+            listed.clear()
+        last_time = row.time
+        if row.owner and GPU_ID_LABELS.isdisjoint(dict(row.gpu)):
+            listed[row.owner] += 1
+            name = f"{dict(row.owner)['pid']}/{listed[row.owner]}"
+            row.gpu = (("gpu_of_process", name), *row.gpu)
+        yield row

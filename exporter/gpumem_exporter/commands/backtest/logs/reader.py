@@ -6,8 +6,7 @@ shuffled logs read like one clean log, and memory does not grow with the number 
 
 import sqlite3
 from argparse import Namespace
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from datetime import tzinfo
 from itertools import groupby
@@ -19,13 +18,14 @@ from msgspec.structs import astuple
 from gpumem_exporter.model.errors import UsageError
 from gpumem_exporter.model.text import printable
 
-from ..progress import progress_bar
+from ..progress import Advance, progress_bar
 from ..records import AmbiguousInput, Labels, Moment
 from ..summary import Summary
 from .columns import Layout
-from .gpus import FileSpan, GpuListing, LoggedGpu, StoredRow, identify, moments_of
+from .gpus import FileSpan, LoggedGpu, StoredRow, identify, moments_of
 from .logfile import LogFile
-from .rows import GPU_ID_LABELS, LogRow
+from .polls import each_on_its_own_gpu
+from .rows import LogRow
 from .table import NoHeader
 from .times import LogClock
 
@@ -47,7 +47,7 @@ class Logs:
         self, options: Namespace, zone: tzinfo | None, start: float | None, summary: Summary
     ) -> None:
         self._options, self._zone, self._start, self._summary = options, zone, start, summary
-        self._listings: list[GpuListing] = []
+        self._listings: list[LoggedGpu] = []
         self._owners: dict[Labels, tuple[int | None, int]] = {(): (None, 0)}  # PID and place
         self._spans: dict[str, FileSpan] = {}
         self._layouts: list[Layout] = []
@@ -87,11 +87,7 @@ class Logs:
                 self._load(database, path, advance, may_wait=False)
 
     def _load(
-        self,
-        database: sqlite3.Connection,
-        path: Path,
-        advance: Callable[[int], None],
-        may_wait: bool,
+        self, database: sqlite3.Connection, path: Path, advance: Advance, may_wait: bool
     ) -> bool:
         """Return false if the file must wait for another file's header."""
         clock = LogClock(self._zone, self._options.date_order, self._start)
@@ -114,11 +110,11 @@ class Logs:
         """Yield the rows for the database, with numbers in place of labels."""
         places: dict[tuple[Labels, bool], int] = {}
         if self._options.gpu_per_process:
-            rows = _each_on_its_own_gpu(rows)
+            rows = each_on_its_own_gpu(rows)
         for time, gpu, owner, used, total, free in map(astuple, rows):
             if (place := places.get((gpu, bool(owner)))) is None:
                 place = places[gpu, bool(owner)] = len(self._listings)
-                self._listings.append(GpuListing(file, dict(gpu), bool(owner)))
+                self._listings.append(LoggedGpu(file, dict(gpu), bool(owner), [place]))
             if total:
                 self._listings[place].total = total
             if not (numbers := self._owners.get(owner)):
@@ -131,24 +127,8 @@ class Logs:
             gpu.total = gpu.total or self._options.total
             gpu.ends_at = min(gpu.ends_at, until)
             if not gpu.total:
-                cause = (
+                gpu.refuse(
                     "it does not say how much memory the GPU has. Give it, as in --total 80GiB, "
                     "or add a log of --query-gpu=timestamp,uuid,memory.used,memory.total"
                 )
-                raise UsageError(printable(f"{gpu.file}: {cause}"))
         return gpus
-
-
-def _each_on_its_own_gpu(rows: Iterable[LogRow]) -> Iterator[LogRow]:
-    """Give each process a GPU of its own. A process that one poll lists twice is on two."""
-    listed: Counter[Labels] = Counter()
-    last_time = 0.0
-    for row in rows:
-        if abs(row.time - last_time) > 0.5:
-            listed.clear()
-        last_time = row.time
-        if row.owner and GPU_ID_LABELS.isdisjoint(dict(row.gpu)):
-            listed[row.owner] += 1
-            name = f"{dict(row.owner)['pid']}/{listed[row.owner]}"
-            row.gpu = (("gpu_of_process", name), *row.gpu)
-        yield row

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from ..records import Labels
+from .columns import Layout
 from .times import LogClock
 
 GPU_ID_LABELS = frozenset(("gpu", "gpu_uuid", "pci_address", "serial"))
@@ -42,8 +43,9 @@ class LogFormat(ABC):
     columns: Mapping[str, str] = {}  # for the user: the column that is taken for each meaning
     has_time = names_gpu = has_total = True
 
-    def __init__(self, clock: LogClock, options: Namespace) -> None:
+    def __init__(self, clock: LogClock, options: Namespace, layouts: list[Layout]) -> None:
         self._clock, self._options = clock, options
+        self._layouts = layouts  # of the tables read so far, for one with no header of its own
         self._poll_date = ""  # from the latest date line
 
     @abstractmethod

@@ -71,7 +71,6 @@ class TableFormat(LogFormat):
     """Rows under a header. The time is a column, or a date line before each poll, as from cron."""
 
     name = "table"
-    layouts: list[Layout]  # of the files read so far, for a file with no header of its own
 
     def prepare(self, preview: list[str]) -> None:
         self._previous_line, self._obeys_headers = "", True
@@ -90,7 +89,7 @@ class TableFormat(LogFormat):
         layout = self._find_layout(preview, undated if self._has_date_lines else data)
         self._has_date_lines &= "time" not in layout.places
         self._use(layout)
-        self.layouts.append(layout)
+        self._layouts.append(layout)
         self.has_time = "time" in self.columns
         self.names_gpu = not layout.places.keys().isdisjoint({*GPU_ID_LABELS, "pid"})
         self.has_total = not layout.places.keys().isdisjoint({"total", "free"})
@@ -153,10 +152,9 @@ class TableFormat(LogFormat):
         if own:
             return own
         if headers:
-            raise AmbiguousInput(
-                f"its header has {len(headers[0].names)} columns, but {shape}. {advice}"
-            )
-        alike = [each for each in self.layouts if each.delimiter == delimiter and fits(each)]
+            cause = f"its header has {len(headers[0].names)} columns, but {shape}"
+            raise AmbiguousInput(f"{cause}. {advice}")
+        alike = [each for each in self._layouts if each.delimiter == delimiter and fits(each)]
         if alike and all(each == alike[0] for each in alike):
             self.name = "table, with the header of the logs beside it"
             return alike[0]
@@ -173,7 +171,7 @@ class TableFormat(LogFormat):
                 f"{layout.doubt}. Name the GPU's columns with --columns. To take "
                 f"{', '.join(names[places[size]] for size in layout.units)}: --columns {flag}"
             )
-        self.layout, self._width = layout, len(names)
+        self._layout, self._width = layout, len(names)
         dated = {"time": "date lines"} if self._has_date_lines else {}
         self.columns = dated | {meaning: names[place] for meaning, place in places.items()}
         self._gpu = _label_reader(_GPU_LABELS, layout)
@@ -198,7 +196,7 @@ class TableFormat(LogFormat):
 
     def _read_header(self, line: str) -> bool:
         """Return whether the line is a header. A later header may change the columns."""
-        current = self.layout
+        current = self._layout
         found = header_layouts(line, DELIMITERS + current.delimiter)
         if any(each.names == current.names for each in found):
             return True
@@ -210,7 +208,7 @@ class TableFormat(LogFormat):
         return bool(found)
 
     def _row(self, line: str) -> LogRow:
-        cells = split(line, self.layout.delimiter)
+        cells = split(line, self._layout.delimiter)
         if len(cells) != self._width:
             self._fit(cells)
         if line[-1] != "\n" and self._is_cut(cells[-1]):
@@ -227,7 +225,7 @@ class TableFormat(LogFormat):
             sizes[which] = read_size(cells[place], unit, self._mark)
         used, total, free, reserved = sizes
         if not (owner := self._owner(cells)):
-            if used is None and total and free is not None and "used" not in self.layout.places:
+            if used is None and total and free is not None and "used" not in self._layout.places:
                 used = max(0, total - free - (reserved or 0))
             elif used is not None and free is not None and not total:
                 total = used + free + (reserved or 0)
@@ -241,19 +239,18 @@ class TableFormat(LogFormat):
     def _fit(self, cells: list[str]) -> None:
         while len(cells) > self._width and not cells[-1].strip():
             cells.pop()
-        extra, name = len(cells) - self._width, self.layout.places.get("command")
+        extra, name = len(cells) - self._width, self._layout.places.get("command")
         if extra > 0 and name is not None:  # nvidia-smi does not quote a name that has commas
             parts = slice(name, name + extra + 1)
-            cells[parts] = [self.layout.delimiter.join(cells[parts])]
+            cells[parts] = [self._layout.delimiter.join(cells[parts])]
         elif extra:
             raise UnreadableLine("without the log's columns")
 
     def _is_cut(self, last_cell: str) -> bool:
         """Check a last line that has no newline: 24564 cut to 245 would still read as a number."""
-        before = "".join(split(self._previous_line, self.layout.delimiter)[-1:]).strip()
-        return self._width - 1 in self.layout.places.values() and len(last_cell.strip()) < len(
-            before
-        )
+        before = "".join(split(self._previous_line, self._layout.delimiter)[-1:]).strip()
+        is_used = self._width - 1 in self._layout.places.values()
+        return is_used and len(last_cell.strip()) < len(before)
 
 
 class Dmon(TableFormat):

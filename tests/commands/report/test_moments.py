@@ -2,10 +2,12 @@
 
 import csv
 import io
+import subprocess
 
 import pytest
 
 from tests.commands.report.past import GIB, Node, unix
+from tests.support.exporter import COMMAND, environment
 
 pytestmark = pytest.mark.long
 
@@ -114,6 +116,14 @@ def test_a_page_that_cannot_be_written_does_not_cost_the_report(report, tmp_path
     result = report("--job", 1, "--html", tmp_path / "no/page.html")
     assert (result.status, result.text[:5]) == (2, "Job 1")
     assert "No such file or directory" in result.errors
+
+
+def test_a_full_disk_for_the_output_gets_a_message(url):
+    command = [*COMMAND, "report", "--prometheus", url, "--at", str(unix(60)), "--node", "gpu1"]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, env=environment())
+    assert done.returncode == 2
+    assert done.stderr == b"gpumem-exporter: can't write the result: No space left on device\n"
 
 
 def test_the_page_lists_events_that_share_a_second(report):

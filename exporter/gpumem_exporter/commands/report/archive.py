@@ -94,7 +94,7 @@ class Archive:
     def _windows(
         self, query: str, start: int, end: int, step: int
     ) -> Iterator[tuple[Labels, list[Window]]]:
-        """Times are milliseconds. A server that refuses is asked for halves."""
+        """Evaluate one part, or its halves if it is too large. Times are in milliseconds."""
         is_range = start % step == end % step == 0 and end - start > step
         length = step if is_range else end - start
         # Before Prometheus 3 a range holds both of its ends, hence one millisecond less.

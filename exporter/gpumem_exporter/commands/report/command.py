@@ -41,7 +41,17 @@ def run(options: Namespace) -> int:
     with closing(connect(url, options)) as server:
         document = _read(Archive(server, [options.selector, cluster], until, now), options, clock)
     document = document._replace(notes=[*document.notes, *server.warning_notes()])
-    _write(document, options, clock)
+    try:
+        _print(document, options, clock)
+    except OSError as error:
+        raise UsageError(f"can't write the result: {error.strerror}") from error
+    # The page comes last, so that an unwritable file loses only the page.
+    if options.html and str(options.html) != "-":
+        try:
+            options.html.write_text(as_html(document), "utf-8", "replace")
+        except OSError as error:
+            cause = f"--html: can't write {options.html}: {error.strerror}"
+            raise UsageError(printable(cause)) from error
     return 0 if document.found else NOTHING_FOUND
 
 
@@ -95,11 +105,9 @@ def _read(archive: Archive, options: Namespace, clock: Clock) -> Document:
     return waste_report(archive, span, options.price, rankings, top, clock)
 
 
-def _write(document: Document, options: Namespace, clock: Clock) -> None:
-    """Print the report, then write the page, so that an unwritable file loses only the page."""
+def _print(document: Document, options: Namespace, clock: Clock) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
-    page_is_printed = str(options.html) == "-"
-    if options.json or options.csv or page_is_printed:
+    if options.json or options.csv or str(options.html) == "-":
         sys.stderr.write("".join(f"{printable(notice)}\n" for notice in document.notices))
         if options.csv:
             text = as_csv(document, clock)
@@ -108,9 +116,4 @@ def _write(document: Document, options: Namespace, clock: Clock) -> None:
         sys.stdout.buffer.write(text.encode(errors="replace"))
     else:
         sys.stdout.write(as_text(document))
-    if options.html and not page_is_printed:
-        try:
-            options.html.write_text(as_html(document), "utf-8", "replace")
-        except OSError as error:
-            cause = f"--html: can't write {options.html}: {error.strerror}"
-            raise UsageError(printable(cause)) from error
+    sys.stdout.flush()

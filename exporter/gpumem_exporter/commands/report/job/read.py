@@ -64,7 +64,7 @@ def _add_events(scope: QueryScope) -> None:
 
 
 def _add_growth(scope: QueryScope) -> None:
-    """The exporter says what grows. Only the rules say that it is a leak."""
+    """Fill in growth from the exporter's trends, and leaks from what the rules recorded."""
 
     def read(metric: str) -> dict[tuple[Run, str, str, str | None, str | None], float]:
         return {

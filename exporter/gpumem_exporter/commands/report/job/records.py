@@ -151,8 +151,7 @@ class Run:
     nodes: dict[str, RunNode] = field(default_factory=dict)
     began_earlier: float | None = None  # its true start, if that is before the time looked at
     went_on: bool = False  # past the time looked at
-    # The time in which no other run had this run's labels.
-    alone: Span = _ALWAYS
+    alone: Span = _ALWAYS  # the time in which no other run had this run's labels
     foreign_pids: set[str] = field(default_factory=set)  # orphans of earlier runs
     has_allocations: bool = False
     simulated: bool = False

@@ -25,7 +25,7 @@ _ALLOCATIONS_READ = ("gpumem_source_success", 'source="allocations"')
 
 
 class QueryScope:
-    """Some runs on some nodes: as much as one query is asked about."""
+    """A batch of runs and nodes that is small enough for one query. It builds their selectors."""
 
     def __init__(self, archive: Archive, runs: list[Run], names: list[str], is_pod: bool) -> None:
         self.archive, self.names, self.place = archive, names, runs[0].place_label
@@ -51,6 +51,7 @@ class QueryScope:
             self._owner.append(none_of("pid", foreign))
 
     def of_nodes(self, metric: str, *matchers: str, names: Iterable[str] = ()) -> str:
+        """Select a metric on the scope's nodes, or on those of `names`."""
         places = one_of(self.place, list(names) or self.names)
         return self.archive.select(metric, self._cluster, places, *matchers)
 

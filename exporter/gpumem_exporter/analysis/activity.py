@@ -11,11 +11,9 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from typing import Literal
 
-from gpumem_exporter.model.jobs import Job
 from gpumem_exporter.model.pools import Pool
-from gpumem_exporter.model.programs import is_notebook
 from gpumem_exporter.model.readings import BUFFER_SECONDS
-from gpumem_exporter.model.snapshot import Holding, Process, Snapshot
+from gpumem_exporter.model.snapshot import Holding
 from gpumem_exporter.model.units import duration
 
 Activity = Literal["idle", "barely_used", "active", "quiet", "unknown"]
@@ -178,50 +176,3 @@ def judge_activity(holdings: list[Holding]) -> tuple[Activity, str]:
     if quiet < _JUST_NOW_SECONDS:
         return "quiet", "quiet just now"
     return "quiet", f"quiet for {duration(quiet)}{', but it runs' if only_threads_run else ''}"
-
-
-def holdings_by_pid(snapshot: Snapshot) -> dict[int, list[Holding]]:
-    found: dict[int, list[Holding]] = {}
-    for device in snapshot.devices:
-        for holding in device.holdings or ():
-            found.setdefault(holding.pid, []).append(holding)
-    return found
-
-
-def waiting_ranks(snapshot: Snapshot) -> set[int]:
-    """Return the PIDs that look idle, but may be ranks that wait for the rest of their job.
-
-    Their job keeps another GPU busy with the same program.
-    """
-    idle = [
-        pid
-        for pid, holdings in holdings_by_pid(snapshot).items()
-        if (holdings[0].quiet_seconds or 0) >= IDLE_SECONDS
-        and _may_be_a_rank(snapshot.processes[pid])
-        and judge_activity(holdings)[0] == "idle"
-    ]
-    if not idle:
-        return set()
-    busy_gpus: dict[tuple[Job, str, str], set[str]] = {}
-    gpus_by_pid: dict[int, set[str]] = {}
-    for device in snapshot.devices:
-        for holding in device.holdings or ():
-            gpus_by_pid.setdefault(holding.pid, set()).add(device.card.uuid)
-            if judge_activity([holding])[0] == "active":
-                group = _rank_group(snapshot.processes[holding.pid])
-                busy_gpus.setdefault(group, set()).add(device.card.uuid)
-    # A rank has a GPU of its own, whatever small contexts it has on the other ranks' GPUs.
-    return {
-        pid
-        for pid in idle
-        if (busy := busy_gpus.get(_rank_group(snapshot.processes[pid]))) and gpus_by_pid[pid] - busy
-    }
-
-
-def _rank_group(process: Process) -> tuple[Job, str, str]:
-    return process.owner.job, process.owner.user, process.program
-
-
-def _may_be_a_rank(process: Process) -> bool:
-    in_job = process.owner.job.exists
-    return in_job and not (process.orphan_reason or process.stopped or is_notebook(process.program))

@@ -1,6 +1,7 @@
 """Names the variable, line or part of a cgroup behind a leak, and says what to change there."""
 
 import re
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from gpumem_exporter.model.pools import Site
@@ -91,11 +92,8 @@ def describe(retainer: Retainer) -> str:
         items = _ITEMS.get(retainer.item, f"{retainer.item} objects")
         if retainer.reason == "view":
             items = "views"
-        article = (
-            "an"
-            if retainer.container[0] in "AEIOaeio" or retainer.container == "lru_cache"
-            else "a"
-        )
+        has_vowel_sound = retainer.container[0] in "AEIOaeio" or retainer.container == "lru_cache"
+        article = "an" if has_vowel_sound else "a"
         inside = "" if retainer.path.endswith("[*]") or "[*]" not in retainer.path else "in "
         words.append(f"{inside}{article} {retainer.container} of {retainer.count:,} {items}")
     if kind := _KINDS.get(retainer.reason):
@@ -129,13 +127,15 @@ def fix_for(retainer: Retainer) -> str:
     return f"Store .item() or a CPU copy in {name}, keep only its last items, or clear it."
 
 
-def leak_advice(site: Site | None, outside_pools: bool, retainer: Retainer | None = None) -> str:
-    if retainer:
-        return fix_for(retainer)
-    if site and site.native:
-        return _fix_for_native(site)
-    if site:
-        return f"Find what keeps a reference to the memory allocated at {place(site)}, and drop it."
+def leak_advice(retainers: Sequence[Retainer], sites: Sequence[Site], outside_pools: bool) -> str:
+    """Return what to change, from the best evidence: the first variable, or else the first line."""
+    if retainers:
+        return fix_for(retainers[0])
+    if sites and sites[0].native:
+        return _fix_for_native(sites[0])
+    if sites:
+        where = place(sites[0])
+        return f"Find what keeps a reference to the memory allocated at {where}, and drop it."
     if outside_pools:
         return "Look for a native library, or its handles or plans, that is never told to free."
     return "Look for what is allocated in every step or request and never freed."

@@ -17,6 +17,10 @@ class Finding(NamedTuple):
     stairs: int = 0  # if the growth is no more than a few equal steps, their number
 
     @property
+    def is_growing(self) -> bool:
+        return self.trend == "growing"
+
+    @property
     def bytes_per_second(self) -> float:
         return self.seen_bytes / self.seconds if self.seconds else 0
 
@@ -44,11 +48,14 @@ class Outlook(NamedTuple):
     finding: Finding
     held_bytes: int
     rooms: tuple[Room, ...] = ()  # empty unless the holder is growing
-    # If a limit is full, what is left below it. The second is for the live bytes in its pools.
-    spare_bytes: float | None = None
-    pool_spare_bytes: float | None = None
+    spare_bytes: float | None = None  # what is left below its limits; None unless one is full
+    pool_spare_bytes: float | None = None  # the same, for the live bytes in its pools
     is_in_pools: bool = False  # its live bytes grow
     earlier_life_seconds: float = 0  # how long its workload lasted, if that ran out of memory
+
+    @property
+    def is_growing(self) -> bool:
+        return self.finding.is_growing
 
     @property
     def seconds_left(self) -> float | None:

@@ -86,6 +86,11 @@ class Allocation(NamedTuple):
     unused: Literal["unused", "idle"] | None = None
     unused_seconds: float | None = None  # for how long it has been either
 
+    def is_for(self, owner: Owner) -> bool:
+        """Return whether a process of this owner is of the job, even if it runs in a pod."""
+        given_to = self.owner
+        return owner.job == given_to.job or owner.job_id == given_to.job_id != ""
+
 
 class ProcessInfo(NamedTuple):
     """Further identifiers of a process, which are not labels of every series."""
@@ -206,7 +211,7 @@ class Holding(NamedTuple):
     @property
     def leaking_sites(self) -> list[Site]:
         """The lines of code behind its growth, most growth first."""
-        if not self.outlook or self.outlook.finding.trend != "growing":
+        if not (self.outlook and self.outlook.is_growing):
             return []
         if self.grows_outside_pools or not self.pools:
             return self._native_sites_behind(int(self.outlook.finding.seen_bytes))
@@ -222,7 +227,7 @@ class Holding(NamedTuple):
     @property
     def leaking_retainers(self) -> list[Retainer]:
         """The variables behind its growth. Only one of unknown size can keep native memory."""
-        if not self.outlook or self.outlook.finding.trend != "growing":
+        if not (self.outlook and self.outlook.is_growing):
             return []
         least = self.outlook.finding.seen_bytes / 10
         if self.pools and not self.grows_outside_pools:
@@ -337,6 +342,10 @@ class Device(NamedTuple):
     mean_free_share: float | None = None  # over ten minutes
     least_unattributed_bytes: int | None = None  # in five minutes
     loss: Loss | None = None  # set while it is not `up`
+
+    @property
+    def has_unseen_holders(self) -> bool:
+        return self.blind or (self.holdings is None and not self.partitioned)
 
 
 class Death(NamedTuple):

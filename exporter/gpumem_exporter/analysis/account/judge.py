@@ -174,8 +174,7 @@ def _steps(growth: Growth) -> tuple[str, ...]:
         return ()
     if growth.kind == "host" and not (growth.retainers or growth.sites):
         return (HOST_ADVICE,)
-    site, retainer = next(iter(growth.sites), None), next(iter(growth.retainers), None)
-    return (leak_advice(site, growth.kind == "outside_pools", retainer),)
+    return (leak_advice(growth.retainers, growth.sites, growth.kind == "outside_pools"),)
 
 
 def _failed_allocations(process: ProcessHistory) -> int | None:

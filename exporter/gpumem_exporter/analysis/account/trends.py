@@ -57,7 +57,7 @@ class Trend(NamedTuple):
 
     @property
     def grows(self) -> bool:
-        return self.finding.trend == "growing"
+        return self.finding.is_growing
 
 
 def strongest_trend(process: ProcessHistory, died: bool, finer: float = 0) -> Trend | None:
@@ -193,7 +193,7 @@ def _find(floors: Sequence[Point], step: float, least_bytes: int) -> Finding:
         detector.add(seconds, used_bytes)
         grown = max(grown, detector.finding().seen_bytes)
     finding = detector.finding()
-    if finding.trend == "steady" or (finding.trend == "growing" and not _stopped(floors, finding)):
+    if finding.trend == "steady" or (finding.is_growing and not _stopped(floors, finding)):
         return finding
     return Finding("levelled_off", min(grown, floors[-1][1]))
 

@@ -5,7 +5,8 @@ from typing import Literal
 import msgspec
 
 from gpumem_exporter.model.growth import Outlook
-from gpumem_exporter.model.snapshot import Leak
+from gpumem_exporter.model.hardware import Card
+from gpumem_exporter.model.snapshot import HolderKind, Leak, Owner, Snapshot
 
 # "fast": the growth is expected to last until memory runs out. "slow": it has lasted for hours
 # without slowing down, and is expected to go at least a small part of the way. "suspect": it would
@@ -136,3 +137,21 @@ def is_pressing(leak: Leak) -> bool:
     """Return whether the leak raises any alert under the default thresholds."""
     slow = leak.slow_seconds_left
     return would_page(leak) or (slow is not None and slow < WARNING_SECONDS)
+
+
+class PressingLeaks:
+    """A snapshot's leaks that raise an alert under the default thresholds, by their holder."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._leaks = {
+            self._key(leak.kind, leak.card, leak.tenant.owner): leak
+            for leak in snapshot.leaks
+            if is_pressing(leak)
+        }
+
+    def of(self, kind: HolderKind, card: Card | None, owner: Owner) -> Leak | None:
+        return self._leaks.get(self._key(kind, card, owner))
+
+    @staticmethod
+    def _key(kind: HolderKind, card: Card | None, owner: Owner) -> object:
+        return kind, card and card.uuid, owner.worker_group if kind == "workers" else owner.pid

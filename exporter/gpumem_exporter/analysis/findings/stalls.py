@@ -12,7 +12,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpumem_exporter.model.snapshot import Holding, Owner, Snapshot, Spin
+from gpumem_exporter.analysis.activity import judge_activity
+from gpumem_exporter.model.jobs import Job
+from gpumem_exporter.model.programs import is_notebook
+from gpumem_exporter.model.snapshot import Holding, Owner, Process, Snapshot, Spin
 
 from .load import FlatLoad
 from .states import ProcessStanding, Seat
@@ -113,23 +116,41 @@ def find_lifeless(ranks: Sequence[ProcessStanding]) -> list[ProcessStanding]:
     ]
 
 
-def find_stalls(standings: list[list[ProcessStanding]], snapshot: Snapshot) -> dict[Seat, Stall]:
+def find_stalls(everyone: Sequence[ProcessStanding], snapshot: Snapshot) -> dict[Seat, Stall]:
     """Return the ranks of the stalled jobs. A job's ranks on other nodes are not seen."""
-    everyone = [standing for on_device in standings for standing in on_device]
     if not any(map(_spin_on_little_power, everyone)):
         return {}
     jobs = by_job(everyone, snapshot).values()
     return {seat: stall for ranks in jobs for seat, stall in _stalls_of_job(ranks).items()}
 
 
-def stalled_pids(standings: list[list[ProcessStanding]], stalls: dict[Seat, Stall]) -> set[int]:
-    """Return the ranks that must not be ended alone. An orphan or a stopped process may be."""
+def find_waiting_ranks(everyone: Sequence[ProcessStanding]) -> set[int]:
+    """Return the PIDs that look idle, but may be ranks that wait for the rest of their job.
+
+    Their job keeps another GPU busy with the same program.
+    """
+    idle = [each for each in everyone if each.activity == "idle" and _may_be_a_rank(each.process)]
+    if not idle:
+        return set()
+    busy_gpus = defaultdict(set)
+    for each in everyone:
+        if judge_activity([each.holding])[0] == "active":
+            busy_gpus[_rank_group(each.process)].add(each.device.card.uuid)
+    # A rank has a GPU of its own, whatever small contexts it has on the other ranks' GPUs.
     return {
         each.holding.pid
-        for on_device in (standings if stalls else ())
-        for each in on_device
-        if each.seat in stalls and each.state not in ("orphaned", "stopped")
+        for each in idle
+        if (busy := busy_gpus[_rank_group(each.process)]) and each.device.card.uuid not in busy
     }
+
+
+def _rank_group(process: Process) -> tuple[Job, str, str]:
+    return process.owner.job, process.owner.user, process.program
+
+
+def _may_be_a_rank(process: Process) -> bool:
+    in_job = process.owner.job.exists
+    return in_job and not (process.orphan_reason or process.stopped or is_notebook(process.program))
 
 
 def _spin_on_little_power(rank: ProcessStanding) -> Spin | None:

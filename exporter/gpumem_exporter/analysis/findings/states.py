@@ -7,7 +7,6 @@ from gpumem_exporter.analysis.activity import (
     IDLE_SECONDS,
     MIN_IDLE_BYTES,
     Activity,
-    holdings_by_pid,
     judge_activity,
 )
 from gpumem_exporter.model.snapshot import Device, Holding, Process, Snapshot
@@ -44,20 +43,22 @@ class ProcessStanding(NamedTuple):
 
 def find_standings(snapshot: Snapshot) -> list[list[ProcessStanding]]:
     """Return a list for each of the snapshot's devices, in the order of its holdings."""
-    holdings = holdings_by_pid(snapshot)
+    holdings: dict[int, list[Holding]] = {}  # by PID
+    for device in snapshot.devices:
+        for holding in device.holdings or ():
+            holdings.setdefault(holding.pid, []).append(holding)
     activities = {pid: judge_activity(on_all_gpus) for pid, on_all_gpus in holdings.items()}
 
     def standing(device: Device, holding: Holding) -> ProcessStanding:
         process, (activity, text) = snapshot.processes[holding.pid], activities[holding.pid]
         state = _state(process, activity, device.blind)
         on_all_gpus = holdings[holding.pid]
-        if state in (None, "barely_used") and _is_left_behind(
-            holding, on_all_gpus, device, process
-        ):
+        may_work = state in (None, "barely_used")
+        if may_work and _is_left_behind(holding, on_all_gpus, device, process):
             quiet = holding.quiet_seconds
             text = f"idle here for {duration(quiet)}, while it works on another GPU"
             return ProcessStanding(
-                device, process, holding, "idle", False, activity, text, quiet, True
+                device, process, holding, "idle", False, activity, text, quiet, works_elsewhere=True
             )
         is_spare = not state and len(on_all_gpus) > 1 and _is_spare(holding, on_all_gpus)
         idle = min([each.still_seconds or 0 for each in on_all_gpus]) if state == "idle" else None
@@ -90,7 +91,7 @@ def _is_left_behind(
     return (
         any((each.active_seconds_1h or 0) >= _SPARE_CONTEXT_SECONDS for each in on_all_gpus)
         and all((each.quiet_seconds or 0) >= IDLE_SECONDS for each in device.holdings or ())
-        and all(given.owner.job != process.owner.job for given in device.allocations or ())
+        and not any(given.is_for(process.owner) for given in device.allocations or ())
     )
 
 

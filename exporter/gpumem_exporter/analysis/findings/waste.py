@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import cast
 
 from gpumem_exporter.model.programs import DISPLAY_SERVERS
-from gpumem_exporter.model.snapshot import Allocation, Device, Owner, Snapshot, Waste, WasteState
+from gpumem_exporter.model.snapshot import Allocation, Device, Snapshot, Waste, WasteState
 
 from .stalls import waits
 from .states import WASTEFUL, ProcessStanding
@@ -80,12 +80,9 @@ def _share_of_card(device: Device, snapshot: Snapshot) -> float:
 def _processes_of(
     allocation: Allocation, on_device: Sequence[ProcessStanding]
 ) -> list[ProcessStanding]:
-    own = (each for each in on_device if _is_of(each.process.owner, allocation.owner))
-    return [each for each in own if not each.is_spare]
-
-
-def _is_of(owner: Owner, given_to: Owner) -> bool:
-    return owner.job == given_to.job or (given_to.job_id != "" and owner.job_id == given_to.job_id)
+    return [
+        each for each in on_device if allocation.is_for(each.process.owner) and not each.is_spare
+    ]
 
 
 def _displays(standing: ProcessStanding) -> bool:

@@ -14,7 +14,7 @@ _REFINEMENTS = 3  # the beginning is sought again with shorter strides
 
 def whole_growth(finding: Finding, points: Sequence[tuple[float, float]]) -> Finding:
     """Extend growth back to where it began, at the same rate. `points` are (time, bytes)."""
-    if finding.trend != "growing" or not (finding.bytes_per_second and points):
+    if not (finding.is_growing and finding.bytes_per_second and points):
         return finding
     # What was held from each time on. Memory that was freed again did not leak.
     lowest = accumulate((size for _, size in reversed(points)), min)

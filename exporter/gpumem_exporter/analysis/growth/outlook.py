@@ -105,7 +105,7 @@ class Holders:
         for holder, size in seen.held.items():
             finding = self._finding(holder, size, seen, is_sampled_often)
             outlooks[holder] = outlook = self._outlook(holder, seen, finding, size)
-            if outlook.finding.trend == "growing":
+            if outlook.is_growing:
                 growers[holder] = outlook
         if growers and seen.members:
             for holder in self._counted_twice(seen, growers):
@@ -175,22 +175,22 @@ class Holders:
             # A cache over flat live bytes is no leak, whatever its shape.
             if shape and (holder not in seen.needed or self.explains(("needed", holder[1]), shape)):
                 finding = shape
-        return Outlook(finding, size, (), free if full else None, None, False, life)
+        return Outlook(finding, size, spare_bytes=free if full else None, earlier_life_seconds=life)
 
     def _short_shape(
         self, holder: Holder, finding: Finding, free: float, full: bool, life: float
     ) -> Finding | None:
         """Return growth that the detector can't see yet, or does not trust."""
-        history, is_growing = self.detectors[holder].history, finding.trend == "growing"
-        if life and not is_growing and (climb := find_early_climb(history, life)):
+        history = self.detectors[holder].history
+        if life and not finding.is_growing and (climb := find_early_climb(history, life)):
             lasts = history.steps * history.step_seconds + free / climb.bytes_per_second
             if lasts >= _LEAST_REPEATED_SHARE * life:
                 return climb
-        if is_growing and (not full or finding.expected_bytes > free):
+        if finding.is_growing and (not full or finding.expected_bytes > free):
             return None
         stairs = self._stairs.get(holder) or self._stairs.setdefault(holder, Stairs())
         ratchet = find_ratchet(history, stairs, full)
-        if not ratchet or (is_growing and not ratchet.expected_bytes):
+        if not ratchet or (finding.is_growing and not ratchet.expected_bytes):
             return None
         return ratchet if life or free < ratchet.stair_bytes * _STAIR_TOLERANCE else None
 
@@ -212,10 +212,10 @@ class Holders:
         if kind == "workers" and holder in seen.workers:
             # Workers leak as a group only while their number grows. Otherwise each is judged alone.
             count = self._follow(("count", key), [(seen.time, seen.workers[holder])])
-            return finding if count.finding().trend == "growing" else STEADY
+            return finding if count.finding().is_growing else STEADY
         if holder in seen.needed:
             self._follow(("needed", key), [(seen.time, seen.needed[holder])])
-            if finding.trend == "growing" and self.explains(("needed", key), finding) is False:
+            if finding.is_growing and self.explains(("needed", key), finding) is False:
                 return STEADY  # only a cache grows, and the pool frees it when memory is short
         return finding
 
@@ -226,7 +226,7 @@ class Holders:
         detector, held = self._follow((f"fast {holder[0]}", holder[1]), samples), seen.held[holder]
         room = min((limit.free_bytes for limit in seen.limits[holder]), default=float("inf"))
         is_near = room < _FAST_TRUST * held and holder not in seen.loading
-        if not is_near or (fast := detector.finding()).trend != "growing":
+        if not (is_near and (fast := detector.finding()).is_growing):
             return None
         self._growing_fast.add(holder)
         slow = self.detectors[holder]

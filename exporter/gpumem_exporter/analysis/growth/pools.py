@@ -43,16 +43,15 @@ def process_outlook(key: Hashable, outlooks: Mapping[Holder, Outlook]) -> Outloo
     whole, inside = outlooks.get(("gpu", key)), outlooks.get(("pool", key))
     if not (whole and inside):
         return whole
-    soonest = whole
-    if _is_growing(inside):
-        soonest = min(
-            filter(_is_growing, (whole, inside)),
-            key=lambda each: math.inf if each.seconds_left is None else each.seconds_left,
-        )
+    soonest = min(
+        (each for each in (whole, inside) if each.is_growing),
+        key=lambda each: math.inf if each.seconds_left is None else each.seconds_left,
+        default=whole,
+    )
     return soonest._replace(
         spare_bytes=whole.spare_bytes,
         pool_spare_bytes=inside.spare_bytes,
-        is_in_pools=_is_growing(inside),
+        is_in_pools=inside.is_growing,
     )
 
 
@@ -60,10 +59,6 @@ def grows_outside_pools(
     key: Hashable, outlooks: Mapping[Holder, Outlook], holders: Holders
 ) -> bool:
     whole, inside = outlooks.get(("gpu", key)), outlooks.get(("pool", key))
-    if not (whole and inside and _is_growing(whole)) or _is_growing(inside):
+    if not (whole and inside and whole.is_growing) or inside.is_growing:
         return False
     return holders.explains(("pool", key), whole.finding) is False
-
-
-def _is_growing(outlook: Outlook) -> bool:
-    return outlook.finding.trend == "growing"

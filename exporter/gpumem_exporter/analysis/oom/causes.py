@@ -119,7 +119,7 @@ def died_of_memory(record: Record, status: int | None = None) -> bool:
 
 def card_was_full(total_bytes: int, free_bytes: int, growth: Finding | None = None) -> bool:
     """Return whether the card was full, or would be within a second of this reading."""
-    rate = growth.bytes_per_second if growth and growth.trend == "growing" else 0
+    rate = growth.bytes_per_second if growth and growth.is_growing else 0
     return is_full(free_bytes - rate, total_bytes)
 
 
@@ -215,7 +215,7 @@ class _Diagnosis:
     def _leak(self) -> tuple[list[Retainer], int]:
         """Return what kept the memory that leaked, as far as that is known, and how much leaked."""
         facts, record, growth = self.facts, self.facts.record, self.facts.growth
-        grown = growth.seen_bytes if growth and growth.trend == "growing" else 0
+        grown = growth.seen_bytes if growth and growth.is_growing else 0
         if self._was_loading():
             return [], 0
         if facts.grew_outside_pools and not self.limit:
@@ -374,7 +374,7 @@ class _Diagnosis:
             where = f", {size(site.growth_bytes)} of it{where}"
         end = f"it reached {self._bound()}" if self.limit else "the card was full"
         why = f"It leaked {size(self.leaked)}{where}, until {end}."
-        return why, leak_advice(site, outside, keeper)
+        return why, leak_advice(self.keepers, sites, outside)
 
     def fragmentation(self) -> tuple[str, str]:
         return (

@@ -54,7 +54,7 @@ def probably_ran_out(
     """Judge an exit that no probe explains. `memory` is the fullest of its last seconds."""
     if not (memory and card_was_full(memory.total, memory.free, growth)):
         return False
-    return bool(growth and growth.trend == "growing") or demand.wanted_more(left_at)
+    return bool(growth and growth.is_growing) or demand.wanted_more(left_at)
 
 
 class Sighting(NamedTuple):
@@ -129,7 +129,7 @@ def _final_growth(departure: Departure, record: Record | None) -> Finding | None
     """
     outlook = departure.last_seen.holding.outlook
     age = departure.last_seen.process.age_seconds or 0
-    if outlook and outlook.finding.trend == "growing":
+    if outlook and outlook.is_growing:
         history = departure.last_seen.history
         points = history.past(departure.left_at, age).points if history else []
         return whole_growth(outlook.finding, points)
@@ -141,7 +141,7 @@ def _final_growth(departure: Departure, record: Record | None) -> Finding | None
         if sample.time <= end and (size := sample.used_bytes.get(departure.pid)):
             detector.add(sample.time, size)
     detector.add(max(end, departure.left_at - _TEAR_DOWN_SECONDS) + 0.5, detector.history.latest)
-    if detector.finding().trend != "growing":
+    if not detector.finding().is_growing:
         return None
     return whole_growth(detector.finding(), detector.history.past(end, age).points)
 

@@ -71,7 +71,7 @@ def explain_host_exit(
     """Return why the kernel killed a process for want of host RAM, or None if it did not."""
     limit, headroom = process.host_limit_bytes, process.host_headroom_bytes
     outlooks = (cgroup.outlook if cgroup else None, process.host_outlook)
-    growth = next((each for each in outlooks if each and each.finding.trend == "growing"), None)
+    growth = next((each for each in outlooks if each and each.is_growing), None)
     left = growth.seconds_left if growth else None
     is_short = left is not None and left < _LAST_RAM_SECONDS
     # A cgroup can vanish with its last process. The node's count is anybody's, so it can clear a

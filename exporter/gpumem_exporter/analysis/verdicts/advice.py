@@ -1,10 +1,10 @@
 """The command that would free a process's memory. It is only ever shown, never run."""
 
 import shlex
+from itertools import chain
 from typing import NamedTuple
 
-from gpumem_exporter.analysis.activity import waiting_ranks
-from gpumem_exporter.analysis.findings.stalls import find_stalls, stalled_pids
+from gpumem_exporter.analysis.findings.stalls import find_stalls, find_waiting_ranks
 from gpumem_exporter.analysis.findings.states import ProcessStanding
 from gpumem_exporter.model.hardware import Card
 from gpumem_exporter.model.jobs import SCHEDULERS, array_task_name
@@ -27,14 +27,12 @@ class Advice(NamedTuple):
 FOR_A_WAITING_RANK = Advice(
     hint="Ending one rank breaks its job. Ask the owner whether the job still makes progress."
 )
-FOR_A_STALLED_RANK = Advice(
+_FOR_A_STALLED_RANK = Advice(
     hint="Ask the owner whether its log still moves. If not, take each rank's stack with "
     "`py-spy dump --pid PID`, then restart the whole job from its checkpoint. "
     "Ending one rank does not help."
 )
-
-
-FOR_A_WORKER_ELSEWHERE = Advice(
+_FOR_A_WORKER_ELSEWHERE = Advice(
     hint="It works on another GPU, so ending it ends that work too. Ask the owner to free this "
     "memory, which it may keep for a client that has gone, or to hide this GPU from it."
 )
@@ -52,21 +50,41 @@ def who_command(location: Location) -> str:
     return shlex.join([*pod, "--", "gpumem-exporter", "who"])
 
 
+class Adviser:
+    """Advises on a snapshot's processes, and gives no command that would break other work."""
+
+    def __init__(self, snapshot: Snapshot, standings: list[list[ProcessStanding]]) -> None:
+        everyone = list(chain.from_iterable(standings))
+        self.stalls = find_stalls(everyone, snapshot)
+        self._location = snapshot.location
+        self._waiting = find_waiting_ranks(everyone)
+        # An orphan or a stopped process may be ended alone, even in a stalled job.
+        self._stalled = {
+            each.holding.pid
+            for each in everyone
+            if each.seat in self.stalls and each.state not in ("orphaned", "stopped")
+        }
+
+    def advise(self, process: Process, card: Card | None, works_elsewhere: bool) -> Advice:
+        if process.owner.pid in self._stalled:
+            return _FOR_A_STALLED_RANK
+        if works_elsewhere:
+            return _FOR_A_WORKER_ELSEWHERE
+        if process.owner.pid in self._waiting:
+            return FOR_A_WAITING_RANK
+        return advise(process, card, self._location)
+
+
 def advice_by_pid(snapshot: Snapshot, standings: list[list[ProcessStanding]]) -> dict[int, Advice]:
     """Return the advice for each process, whichever GPUs it uses."""
-    cards = {held.pid: device.card for device in snapshot.devices for held in device.holdings or ()}
-    advice = {
-        pid: advise(process, cards.get(pid), snapshot.location)
+    adviser, everyone = Adviser(snapshot, standings), list(chain.from_iterable(standings))
+    cards = {each.holding.pid: each.device.card for each in everyone}
+    elsewhere = {each.holding.pid for each in everyone if each.works_elsewhere}
+    return {
+        pid: adviser.advise(process, cards.get(pid), pid in elsewhere)
         for pid, process in snapshot.processes.items()
         if pid != OTHER_PID
     }
-    advice |= dict.fromkeys(waiting_ranks(snapshot), FOR_A_WAITING_RANK)
-    elsewhere = (
-        each.holding.pid for on_gpu in standings for each in on_gpu if each.works_elsewhere
-    )
-    advice |= dict.fromkeys(elsewhere, FOR_A_WORKER_ELSEWHERE)
-    stalled = stalled_pids(standings, find_stalls(standings, snapshot))
-    return advice | dict.fromkeys(stalled, FOR_A_STALLED_RANK)
 
 
 def advise(process: Process, card: Card | None, location: Location) -> Advice:
@@ -89,7 +107,8 @@ def advise(process: Process, card: Card | None, location: Location) -> Advice:
 
 def advise_for_cgroup(process: Process, location: Location) -> Advice:
     """Return the command that ends the whole job or container of this process, if there is one."""
-    if _cancel_job(process) or _stop_container(process) or "delete" in _through_pod(process)[3:4]:
+    deletes_pod = _through_pod(process)[3:5] == ["delete", "pod"]
+    if _cancel_job(process) or _stop_container(process) or deletes_pod:
         return advise(process, None, location)
     return Advice(hint="Find the process that grows with `top` in it, and restart that.")
 

@@ -13,7 +13,7 @@ def is_used(allocation: Allocation, device: Device, snapshot: Snapshot) -> bool 
     if device.holdings is None:
         return None
     owners = [snapshot.processes[holding.pid].owner for holding in device.holdings]
-    if any(owner.job == allocation.owner.job for owner in owners):
+    if any(allocation.is_for(owner) for owner in owners):
         return True
     # A process with no known job may still belong to this one, as in a Docker container.
     return None if device.blind or not all(owner.job.exists for owner in owners) else False

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, get_args
 
 from gpumem_exporter.analysis.activity import MIN_IDLE_BYTES
-from gpumem_exporter.analysis.findings.leaks import would_page
+from gpumem_exporter.analysis.findings.leaks import PressingLeaks, would_page
 from gpumem_exporter.analysis.fixes import PART_ADVICE, describe, leak_advice
-from gpumem_exporter.model.growth import Outlook
 from gpumem_exporter.model.hardware import Memory
 from gpumem_exporter.model.snapshot import (
     OTHER_PID,
@@ -16,17 +15,13 @@ from gpumem_exporter.model.snapshot import (
     Device,
     Fault,
     HolderKind,
-    Holding,
-    Leak,
     Owner,
-    Process,
     Snapshot,
 )
 from gpumem_exporter.model.units import duration, size
 
-from .advice import Advice
 from .allocations import describe_owner
-from .holders import Gpu, PressingLeaks, Row, describe_growth, judge, judge_cgroups, judge_host_ram
+from .holders import Row, judge, judge_cgroups, judge_groups, judge_host_ram
 from .wording import describe_fault
 
 # The most urgent first. An empty string is no concern.
@@ -56,18 +51,24 @@ _RANKS: dict[Concern, int] = {concern: rank for rank, concern in enumerate(get_a
 _RUNNING_OUT_SECONDS = 86400
 _RECENT_DEATH_SECONDS = 3600
 _START_UP_SECONDS = 900  # a job may load its data before it opens a GPU
-_WORKERS_HINT = "Their number grows. Look for what starts them and never ends them."
-_UNATTRIBUTED_HINT = "No process is charged for it. Look at who has the GPU open."
 
 
 class Holder(NamedTuple):
     """A process, a group of workers, or the memory that no process is charged for."""
 
     id: str  # unique on the node, and the same from one snapshot to the next
-    kind: HolderKind
-    name: str
     row: Row
     idle_bytes: int = 0  # of all its job's idle processes, which may each be small
+
+    @property
+    def kind(self) -> HolderKind:
+        return self.row.kind
+
+    @property
+    def name(self) -> str:
+        if self.is_process or self.row.group_name:
+            return self.row.program or "unknown program"
+        return "Processes past the limit"
 
     @property
     def is_process(self) -> bool:
@@ -115,12 +116,9 @@ class Holder(NamedTuple):
         if self.row.verdict != "growing" or not self.is_process:
             return ""
         holding = self.row.holding
-        site, retainer = (
-            next(iter(holding.leaking_sites), None),
-            next(iter(holding.leaking_retainers), None),
-        )
-        remedy = leak_advice(site, holding.grows_outside_pools, retainer)
-        if self.kind == "gpu" and not (holding.pools or retainer or site):
+        retainers, sites = holding.leaking_retainers, holding.leaking_sites
+        remedy = leak_advice(retainers, sites, holding.grows_outside_pools)
+        if self.kind == "gpu" and not (holding.pools or retainers or sites):
             remedy += " With gpumem-exporter's probe in a Python program, its leak is named here."
         return remedy
 
@@ -158,70 +156,38 @@ class Issue(NamedTuple):
 
 def find_spaces(snapshot: Snapshot, now: float) -> list[Space]:
     """Return the node's memories, as they are at the Unix time `now`."""
-    spaces, gpus, deaths = [], judge(snapshot), _recent_deaths(snapshot, now)
+    gpus, leaks, deaths = judge(snapshot), PressingLeaks(snapshot), _recent_deaths(snapshot, now)
     idle_bytes: Counter[tuple[str, ...]] = Counter()
     for row in (row for gpu in gpus for row in gpu.rows if row.verdict == "idle"):
         idle_bytes[row.process.owner.worker_group] += row.holding.used_bytes or 0
+    spaces = []
     instances: Counter[int] = Counter()  # MIG instances follow their GPU, and share its index
-    for gpu in gpus:
-        index = gpu.device.card.gpu
+    for device, rows, note, faults in gpus:
+        index = device.card.gpu
         name = f"GPU {index} instance {instances[index]}" if instances[index] else f"GPU {index}"
-        space = _gpu_space(name, gpu, PressingLeaks(snapshot), idle_bytes)
-        own = [death for death in deaths if death.card and death.card.uuid == gpu.device.card.uuid]
-        spaces.append(space._replace(deaths=own))
         instances[index] += 1
+        space_id = name.lower().replace(" ", "-")
+        groups = [row for row, _ in judge_groups(device, leaks)]
+        holders = _holders(space_id, rows + groups, idle_bytes)
+        own = [death for death in deaths if death.card and death.card.uuid == device.card.uuid]
+        spaces.append(Space(space_id, name, device.memory, holders, device, note, faults, own))
     if rows := judge_cgroups(snapshot) + judge_host_ram(snapshot):
         ram = snapshot.host_memory
         memory = ram and Memory(ram.total, ram.total - ram.available, ram.available)
-        holders = [
-            Holder(f"host-ram-cgroup-{row.holding.pid}", "cgroup", row.program, row)
-            if row.is_cgroup
-            else _process_holder("host-ram", "host", row)
-            for row in rows
-        ]
+        holders = _holders("host-ram", rows, idle_bytes)
         own = [death for death in deaths if not death.card]
-        spaces.append(Space("host-ram", "Host RAM", memory, _by_urgency(holders), deaths=own))
+        spaces.append(Space("host-ram", "Host RAM", memory, holders, deaths=own))
     return spaces
 
 
-def _gpu_space(
-    name: str, gpu: Gpu, leaks: PressingLeaks, idle_bytes: Counter[tuple[str, ...]]
-) -> Space:
-    device, space_id = gpu.device, name.lower().replace(" ", "-")
+def _holders(space_id: str, rows: list[Row], idle_bytes: Counter[tuple[str, ...]]) -> list[Holder]:
     holders = []
-    for row in gpu.rows:
+    for row in rows:
+        suffix = f"{row.kind}-{row.holding.pid}" if row.group_name else f"pid-{row.pid}"
+        holder_id = f"{space_id}-{'unattributed' if row.kind == 'device' else suffix}"
         idle = idle_bytes[row.process.owner.worker_group] if row.verdict == "idle" else 0
-        holders.append(_process_holder(space_id, "gpu", row)._replace(idle_bytes=idle))
-    for owner, count, outlook in device.workers:
-        leak = leaks.of("workers", device.card, owner)
-        if growing := _row_if_growing(owner, outlook, leak, _WORKERS_HINT):
-            holder_id = f"{space_id}-workers-{owner.pid}"
-            holders.append(Holder(holder_id, "workers", f"{count} workers", growing))
-    nobody = Owner(OTHER_PID)
-    leak = leaks.of("device", device.card, nobody)
-    if growing := _row_if_growing(nobody, device.uncharged, leak, _UNATTRIBUTED_HINT):
-        holders.append(Holder(f"{space_id}-unattributed", "device", "Unattributed memory", growing))
-    return Space(space_id, name, device.memory, _by_urgency(holders), device, gpu.note, gpu.faults)
-
-
-def _by_urgency(holders: list[Holder]) -> list[Holder]:
+        holders.append(Holder(holder_id, row, idle))
     return sorted(holders, key=lambda holder: holder.urgency)
-
-
-def _process_holder(space_id: str, kind: HolderKind, row: Row) -> Holder:
-    name = "Processes past the limit" if row.holding.pid == OTHER_PID else row.program
-    return Holder(f"{space_id}-pid-{row.pid}", kind, name or "unknown program", row)
-
-
-def _row_if_growing(
-    owner: Owner, outlook: Outlook | None, leak: Leak | None, hint: str
-) -> Row | None:
-    """Return a row for a holder that is not a single process."""
-    if not (growth := describe_growth(outlook, leak)):
-        return None
-    held = outlook.held_bytes if outlook else leak and leak.tenant.used_bytes
-    holding = Holding(owner.pid, held, outlook=outlook)
-    return Row(Process(owner), holding, "growing", growth, Advice(hint=hint), leak=leak)
 
 
 def find_issues(snapshot: Snapshot, spaces: list[Space], now: float) -> list[Issue]:
@@ -271,7 +237,7 @@ def _device_issues(space: Space) -> Iterator[Issue]:
         return
     if not device.up:
         yield issue("lost", "lost: the driver can't reach it")
-    elif device.blind or (device.holdings is None and not device.partitioned):
+    elif device.has_unseen_holders:
         yield issue("blind", "blind: its holders can't be seen from here")
     elif device.much_unattributed:
         yield issue("unattributed", f"{size(device.unattributed_bytes)} is charged to no process")

@@ -1,13 +1,13 @@
 """A verdict and advice for each holder of memory, which every view and `check` share."""
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from gpumem_exporter.analysis.activity import waiting_ranks
-from gpumem_exporter.analysis.findings.leaks import is_pressing
-from gpumem_exporter.analysis.findings.stalls import Sign, Stall, find_stalls, stalled_pids
+from gpumem_exporter.analysis.findings.leaks import PressingLeaks
+from gpumem_exporter.analysis.findings.stalls import Sign, Stall
 from gpumem_exporter.analysis.findings.states import ProcessStanding, State, find_standings
 from gpumem_exporter.analysis.fixes import PART_NAMES, name_of, place
-from gpumem_exporter.model.growth import Outlook, Recurrence, Trend
+from gpumem_exporter.model.growth import Outlook, Recurrence
 from gpumem_exporter.model.hardware import Card
 from gpumem_exporter.model.jobs import Job
 from gpumem_exporter.model.snapshot import (
@@ -25,10 +25,9 @@ from gpumem_exporter.model.snapshot import (
 from gpumem_exporter.model.units import duration, size
 
 from .advice import (
-    FOR_A_STALLED_RANK,
     FOR_A_WAITING_RANK,
-    FOR_A_WORKER_ELSEWHERE,
     Advice,
+    Adviser,
     advise,
     advise_for_cgroup,
     find_openers,
@@ -51,6 +50,8 @@ Verdict = Literal[
 ]
 
 _LEVELLED_OFF: tuple[Verdict, str] = "levelled_off", "grew, then levelled off"
+_WORKERS_ADVICE = Advice(hint="Their number grows. Look for what starts them and never ends them.")
+_UNATTRIBUTED_ADVICE = Advice(hint="No process is charged for it. Look at who has the GPU open.")
 _ORPHANS: dict[OrphanReason, str] = {
     "owner_dead": "owner is dead",
     "zombie": "zombie",
@@ -62,7 +63,7 @@ _ORPHANS: dict[OrphanReason, str] = {
 
 
 class Row(NamedTuple):
-    """One process in one memory, judged."""
+    """One holder in one memory, judged: a process, unless `kind` says that it is a group."""
 
     process: Process
     holding: Holding
@@ -73,7 +74,8 @@ class Row(NamedTuple):
     state: State | None = None
     stall: Stall | None = None
     leak: Leak | None = None
-    is_cgroup: bool = False  # it stands for the whole job or container of `process`
+    kind: HolderKind = "gpu"
+    group_name: str = ""  # such as "3 workers"; `process` is then any one of the group
 
     @property
     def free_command(self) -> str:
@@ -87,7 +89,7 @@ class Row(NamedTuple):
 
     @property
     def pid(self) -> str:
-        if self.is_cgroup:
+        if self.kind == "cgroup":
             return "all"
         return "other" if self.holding.pid == OTHER_PID else str(self.holding.pid)
 
@@ -104,9 +106,7 @@ class Row(NamedTuple):
 
     @property
     def program(self) -> str:
-        if self.is_cgroup:
-            return "whole job" if self.process.owner.job_id else "whole container"
-        return self.process.name
+        return self.group_name or self.process.name
 
     @property
     def whereabouts(self) -> str:
@@ -125,30 +125,47 @@ class Gpu(NamedTuple):
 
 
 def judge(snapshot: Snapshot) -> list[Gpu]:
-    standings, waiting = find_standings(snapshot), waiting_ranks(snapshot)
-    stalls, leaks = find_stalls(standings, snapshot), PressingLeaks(snapshot)
-    stalled = stalled_pids(standings, stalls)
+    """Judge each device and the processes on it."""
+    standings = find_standings(snapshot)
+    adviser, leaks = Adviser(snapshot, standings), PressingLeaks(snapshot)
     gpus = []
     for device, on_device in zip(snapshot.devices, standings, strict=True):
-        rows = []
-        for standing in sorted(on_device, key=lambda each: _largest_first(each.holding)):
-            process, holding, stall = standing.process, standing.holding, stalls.get(standing.seat)
-            leak = leaks.of("gpu", device.card, process.owner)
-            verdict, detail = _verdict(standing, stall, leak)
-            advice = advise(process, device.card, snapshot.location)
-            if holding.pid in stalled:
-                advice = FOR_A_STALLED_RANK
-            elif standing.works_elsewhere:
-                advice = FOR_A_WORKER_ELSEWHERE
-            elif holding.pid in waiting:
-                advice = FOR_A_WAITING_RANK
-                detail += ", while its job is busy: it may be a rank that waits"
-            if holding.outside_allocation:
-                detail += ", outside its allocation"
-            rows.append(Row(process, holding, verdict, detail, advice, standing.state, stall, leak))
-        note = " ".join(filter(None, (_note(device), *_growth_notes(device, leaks))))
-        gpus.append(Gpu(device, rows, note, _faults_of(device.card, snapshot)))
+        rows = _largest_first([_process_row(each, adviser, leaks) for each in on_device])
+        notes = [_note(device), *(note for _, note in judge_groups(device, leaks))]
+        faults = _faults_of(device.card, snapshot)
+        gpus.append(Gpu(device, rows, " ".join(filter(None, notes)), faults))
     return gpus
+
+
+def _process_row(standing: ProcessStanding, adviser: Adviser, leaks: PressingLeaks) -> Row:
+    process, holding, card = standing.process, standing.holding, standing.device.card
+    stall, leak = adviser.stalls.get(standing.seat), leaks.of("gpu", card, process.owner)
+    verdict, detail = _verdict(standing, stall, leak)
+    advice = adviser.advise(process, card, standing.works_elsewhere)
+    if advice is FOR_A_WAITING_RANK:
+        detail += ", while its job is busy: it may be a rank that waits"
+    if holding.outside_allocation:
+        detail += ", outside its allocation"
+    return Row(process, holding, verdict, detail, advice, standing.state, stall, leak)
+
+
+def judge_groups(device: Device, leaks: PressingLeaks) -> Iterator[tuple[Row, str]]:
+    """Yield a row and a note for workers that pile up, and for unattributed memory that grows."""
+    for owner, count, outlook in device.workers:
+        leak = leaks.of("workers", device.card, owner)
+        if growth := _describe_growth(outlook, leak):
+            holding = Holding(owner.pid, outlook.held_bytes, outlook=outlook)
+            row = Row(Process(owner), holding, "growing", growth, _WORKERS_ADVICE, leak=leak)
+            note = f"Workers pile up: {count} processes of {owner.pod or owner.user} ({growth})."
+            yield row._replace(kind="workers", group_name=f"{count} workers"), note
+    nobody, uncharged = Owner(OTHER_PID), device.uncharged
+    leak = leaks.of("device", device.card, nobody)
+    if growth := _describe_growth(uncharged, leak):
+        held = uncharged.held_bytes if uncharged else leak and leak.tenant.used_bytes
+        holding = Holding(OTHER_PID, held, outlook=uncharged)
+        row = Row(Process(nobody), holding, "growing", growth, _UNATTRIBUTED_ADVICE, leak=leak)
+        note = f"Memory of no known process grows ({growth})."
+        yield row._replace(kind="device", group_name="Unattributed memory"), note
 
 
 def judge_host_ram(snapshot: Snapshot) -> list[Row]:
@@ -156,14 +173,13 @@ def judge_host_ram(snapshot: Snapshot) -> list[Row]:
     on_gpus = {holding.pid for device in snapshot.devices for holding in device.holdings or ()}
     rows, leaks = [], PressingLeaks(snapshot)
     for pid, process in snapshot.processes.items():
-        holding = Holding(pid, process.host_memory_bytes, outlook=process.host_outlook)
         leak = leaks.of("host", None, process.owner)
-        is_noted = leak or process.ran_out_of_ram or _trend(holding.outlook) == "growing"
-        if is_noted or pid not in on_gpus:
-            verdict, detail = _host_ram_verdict(process, leak)
+        verdict, detail = _host_ram_verdict(process, leak)
+        if verdict in ("growing", "ran_out_before") or pid not in on_gpus:
+            holding = Holding(pid, process.host_memory_bytes, outlook=process.host_outlook)
             advice = advise(process, None, snapshot.location)
-            rows.append(Row(process, holding, verdict, detail, advice, leak=leak))
-    return sorted(rows, key=lambda row: _largest_first(row.holding))
+            rows.append(Row(process, holding, verdict, detail, advice, leak=leak, kind="host"))
+    return _largest_first(rows)
 
 
 def judge_cgroups(snapshot: Snapshot) -> list[Row]:
@@ -172,57 +188,39 @@ def judge_cgroups(snapshot: Snapshot) -> list[Row]:
     for cgroup in snapshot.cgroups:
         leak = leaks.of("cgroup", None, cgroup.owner)
         process = snapshot.processes.get(cgroup.owner.pid)
-        if process and (detail := describe_growth(cgroup.outlook, leak)):
+        if process and (detail := _describe_growth(cgroup.outlook, leak)):
             if part := leak.grows_in if leak else cgroup.grows_in:
                 detail += f", in {PART_NAMES[part]}"
             if process.host_limit_bytes:
                 detail += f"; limit {size(process.host_limit_bytes)}"
             holding = Holding(cgroup.owner.pid, cgroup.held_bytes, outlook=cgroup.outlook)
             advice = advise_for_cgroup(process, snapshot.location)
-            whole = process._replace(container_pid=None)
-            rows.append(Row(whole, holding, "growing", detail, advice, leak=leak, is_cgroup=True))
-    return sorted(rows, key=lambda row: _largest_first(row.holding))
-
-
-class PressingLeaks:
-    """A snapshot's leaks that raise an alert under the default thresholds, by their holder."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._leaks = {
-            self._key(leak.kind, leak.card, leak.tenant.owner): leak
-            for leak in snapshot.leaks
-            if is_pressing(leak)
-        }
-
-    def of(self, kind: HolderKind, card: Card | None, owner: Owner) -> Leak | None:
-        return self._leaks.get(self._key(kind, card, owner))
-
-    @staticmethod
-    def _key(kind: HolderKind, card: Card | None, owner: Owner) -> object:
-        return kind, card and card.uuid, owner.worker_group if kind == "workers" else owner.pid
+            row = Row(process._replace(container_pid=None), holding, "growing", detail, advice)
+            name = "whole job" if process.owner.job_id else "whole container"
+            rows.append(row._replace(leak=leak, kind="cgroup", group_name=name))
+    return _largest_first(rows)
 
 
 def _faults_of(card: Card, snapshot: Snapshot) -> list[Fault]:
-    """The driver reports an Xid for a whole GPU, and not for a MIG instance."""
+    """Return a GPU's faults. The driver reports an Xid for a whole GPU, not for a MIG instance."""
     if card.is_instance:
         return []
     return [fault for fault in reversed(snapshot.faults) if fault.xid.gpu == card.gpu]
 
 
-def _largest_first(holding: Holding) -> int:
-    return -(holding.used_bytes or 0)
+def _largest_first(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: -(row.holding.used_bytes or 0))
 
 
-def _trend(outlook: Outlook | None) -> Trend:
-    return outlook.finding.trend if outlook else "steady"
+def _has_levelled_off(outlook: Outlook | None) -> bool:
+    return outlook is not None and outlook.finding.trend == "levelled_off"
 
 
-def describe_growth(outlook: Outlook | None, leak: Leak | None) -> str:
+def _describe_growth(outlook: Outlook | None, leak: Leak | None) -> str:
     """Return the rate and the time left of a holder that grows or leaks, or else ""."""
-    is_growing = outlook is not None and _trend(outlook) == "growing"
     if leak:
-        return _describe_leak(leak, is_growing)
-    if not (outlook and is_growing):
+        return _describe_leak(leak, is_growing=bool(outlook and outlook.is_growing))
+    if not (outlook and outlook.is_growing):
         return ""
     finding, left = outlook.finding, outlook.seconds_left
     growing = f"growing {size(finding.bytes_per_second * 3600)}/h"
@@ -254,23 +252,11 @@ def _ran_out_before(recurrence: Recurrence, memory: str) -> tuple[Verdict, str]:
 
 def _host_ram_verdict(process: Process, leak: Leak | None) -> tuple[Verdict, str]:
     outlook, limit = process.host_outlook, process.host_limit_bytes
-    if growth := describe_growth(outlook, leak):
+    if growth := _describe_growth(outlook, leak):
         return "growing", growth + (f", limit {size(limit)}" if limit else "")
     if process.ran_out_of_ram:
         return _ran_out_before(process.ran_out_of_ram, "RAM")
-    return _LEVELLED_OFF if _trend(outlook) == "levelled_off" else ("unknown", "no growth seen")
-
-
-def _growth_notes(device: Device, leaks: PressingLeaks) -> list[str]:
-    notes = []
-    for owner, count, outlook in device.workers:
-        if growth := describe_growth(outlook, leaks.of("workers", device.card, owner)):
-            whose = owner.pod or owner.user
-            notes.append(f"Workers pile up: {count} processes of {whose} ({growth}).")
-    leak = leaks.of("device", device.card, Owner(OTHER_PID))
-    if growth := describe_growth(device.uncharged, leak):
-        notes.append(f"Memory of no known process grows ({growth}).")
-    return notes
+    return _LEVELLED_OFF if _has_levelled_off(outlook) else ("unknown", "no growth seen")
 
 
 def _verdict(
@@ -286,7 +272,7 @@ def _verdict(
         found.append(("stopped", "stopped"))
     if stall and not standing.is_spare:
         found.append(("stalled", _describe_stall(stall)))
-    if growth := describe_growth(holding.outlook, leak):
+    if growth := _describe_growth(holding.outlook, leak):
         if holding.leaking_retainers:
             growth += f", kept by {name_of(holding.leaking_retainers[0])}"
         if holding.leaking_sites:
@@ -299,7 +285,7 @@ def _verdict(
         found.append(_ran_out_before(process.ran_out_of_gpu, "memory"))
     if standing.is_spare:
         found.append(("unused", "unused: it works on another GPU"))
-    if not found and _trend(holding.outlook) == "levelled_off":
+    if not found and _has_levelled_off(holding.outlook):
         found.append(_LEVELLED_OFF)
     found = found or [(standing.activity, standing.activity_text)]
     detail = "; ".join(words for _, words in found)

@@ -84,15 +84,14 @@ def find_leftovers(
     if any(each.info.scheduler == "slurm" and each.owner.job_id for each in processes):
         slurm = (source for source in snapshot.sources if source.name == "slurm")
         found += [cannot_tell(source.problem) for source in slurm if source.problem]
-    names = ",".join(
-        _name(gpu.device.card)
-        for gpu in gpus
-        if not any(card.uuid == gpu.device.card.parent_uuid != "" for card in cards)
-    )
-    found.sort(key=lambda finding: finding.outcome)
+    if found:
+        return sorted(found, key=lambda finding: finding.outcome)
+    # A MIG instance is not named beside its whole GPU.
+    uuids = {card.uuid for card in cards if card.uuid}
+    names = [_name(gpu.device.card) for gpu in gpus if gpu.device.card.parent_uuid not in uuids]
     remarks = [remark for gpu in gpus for remark in _remarks(gpu)]
     also = f" (but {'; '.join(remarks[:_MOST_REMARKS])})" if remarks else ""
-    return found or [CheckResult(Outcome.CLEAN, f"no leftovers on GPU {names}{also}")]
+    return [CheckResult(Outcome.CLEAN, f"no leftovers on GPU {','.join(names)}{also}")]
 
 
 def _remarks(gpu: Gpu) -> Iterator[str]:
@@ -126,13 +125,13 @@ def _name(card: Card) -> str:
 
 
 def _device(gpu: Gpu) -> Iterator[CheckResult]:
+    """Judge the memory that no visible process holds."""
     device, memory = gpu.device, gpu.device.memory
     text = f"GPU {_name(device.card)}: {gpu.note}"
-    if device.blind or (device.holdings is None and not device.partitioned):
+    has_running_job = any(row.process.job_running for row in gpu.rows)
+    if device.has_unseen_holders:
         yield cannot_tell(text)
-    elif not (memory and device.much_unattributed) or any(
-        row.process.job_running for row in gpu.rows
-    ):
+    elif has_running_job or not (memory and device.much_unattributed):
         return
     elif gpu.rows:  # it may well be a live process's managed memory, which is not charged
         yield cannot_tell(text)
@@ -171,6 +170,7 @@ def _holder(row: Row) -> str:
 
 
 def _with_witnesses(row: Row, scope: CheckScope, seen: Witnesses) -> _Judgement:
+    """Judge a process as `_from_the_node` does, unless further evidence casts doubt on that."""
     process, answer = row.process, seen.controller
     if process.job_running is None and answer.own_job == "ended":
         row = row._replace(process=process._replace(job_running=False))
@@ -203,6 +203,7 @@ def _with_witnesses(row: Row, scope: CheckScope, seen: Witnesses) -> _Judgement:
 
 
 def _from_the_node(row: Row, scope: CheckScope) -> _Judgement:
+    """Judge a process from the snapshot alone."""
     process, info = row.process, row.process.info
     is_orphan = process.orphan_reason not in (None, "parent_died")  # nohup loses its parent too
     if process.job_running is False:

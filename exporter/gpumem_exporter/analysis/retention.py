@@ -53,6 +53,11 @@ def seconds_between_gains(retainer: Retainer) -> float:
     return span / (retainer.gains - 1) if retainer.gains > 1 else 0
 
 
+def gaining_seconds(retainer: Retainer) -> float:
+    """Return how long its gains took, counting the wait for the first one too."""
+    return seconds_between_gains(retainer) * retainer.gains
+
+
 def is_key_value_cache(retainer: Retainer) -> bool:
     """Return whether it is the attention cache of one generation, which grows with each token."""
     is_cache = retainer.trend != "accumulating" and retainer.part != "parameters"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 # A status is an exit code, or minus a signal's number. Shells and runtimes add 128 to the number.
 KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 _TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
+ENDED_BY_SOMEBODY = (*KILLED, *_TERMINATED, -signal.SIGINT, 128 + signal.SIGINT)
 
 
 class Ending(NamedTuple):

@@ -1,5 +1,7 @@
 """Decides whether a process of the command ran out of GPU memory or host RAM, and why."""
 
+from collections.abc import Iterable
+
 from gpumem_exporter.analysis.growth import Finding
 from gpumem_exporter.analysis.oom.causes import Circumstances, Explanation, explain
 from gpumem_exporter.analysis.oom.exits import probably_ran_out
@@ -57,7 +59,7 @@ def _explain(process: ProcessHistory, growth: Growth, certain: bool) -> Explanat
     if is_leak:
         finding = Finding("growing", growth.bytes, growth.seconds)
     kind = growth.kind if is_leak or not trend else trend.kind
-    sample = _sample_at_failure(process) if certain else _fullest_sample(process)
+    sample = _sample_at_failure(process) if certain else _fullest(process.last_samples)
     memory = sample.memory if sample else None
     if not certain:
         # A framework's own failure would have been seen, so only a native library's is guessed.
@@ -75,11 +77,8 @@ def _explain(process: ProcessHistory, growth: Growth, certain: bool) -> Explanat
     # If the driver uses other PIDs than we do, this process is one of the holders. Only a holder
     # that is clearly larger than its pools is then surely another process.
     least = 0 if process.driver else sum(p.reserved.peak for p in process.pools.values()) + 2**30
-    others = (
-        [h for h in sample.holders if h.pid != process.pid and h.used_bytes > least]
-        if sample
-        else []
-    )
+    holders = sample.holders if sample else ()
+    others = [each for each in holders if each.pid != process.pid and each.used_bytes > least]
     return explain(
         Circumstances(
             record,
@@ -97,16 +96,12 @@ def _explain(process: ProcessHistory, growth: Growth, certain: bool) -> Explanat
 
 def _sample_at_failure(process: ProcessHistory) -> DeviceSample | None:
     """Return the sample of the device that failed, or else of the fullest candidate."""
-    uuid = process.record.failure.gpu_uuid if process.record and process.record.failure else ""
+    uuid = process.failure.gpu_uuid if process.failure else ""
     samples = list(process.at_failure.values())
     named = [sample for sample in samples if uuid and sample.card.uuid.endswith(uuid)]
     used = [sample for sample in samples if sample.card.uuid in process.driver]
-    return min(named or used or samples, key=_free_bytes, default=None)
+    return _fullest(named or used or samples)
 
 
-def _fullest_sample(process: ProcessHistory) -> DeviceSample | None:
-    return min(process.last_samples, key=_free_bytes, default=None)
-
-
-def _free_bytes(sample: DeviceSample) -> float:
-    return sample.memory.free if sample.memory else float("inf")
+def _fullest(samples: Iterable[DeviceSample]) -> DeviceSample | None:
+    return min(samples, key=lambda sample: sample.free_bytes, default=None)

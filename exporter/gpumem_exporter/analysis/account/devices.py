@@ -12,7 +12,7 @@ from .records import DeviceAccount, Points
 def device_accounts(
     history: RunHistory, process: ProcessHistory, fatal: FailedAllocation | None
 ) -> tuple[DeviceAccount, ...]:
-    """The curves of the pool in which an allocation was `fatal` end with that moment's figures."""
+    """Return an account for each device. A pool's curves end at its `fatal` allocation."""
     return tuple(_device(history, process, *place, fatal) for place in _places(history, process))
 
 

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpumem_exporter.analysis.oom.causes import explain_growth
+from gpumem_exporter.analysis.oom.causes import hold_enough_of
 from gpumem_exporter.analysis.retention import (
     LEAST_GAINS,
     gained_bytes,
+    gaining_seconds,
     keeps_gaining,
-    seconds_between_gains,
 )
 from gpumem_exporter.model.pools import Site
 from gpumem_exporter.model.retainers import Retainer
@@ -22,7 +22,7 @@ from gpumem_exporter.model.retainers import Retainer
 from . import trends
 from .history import ProcessHistory
 from .native import native_growth, piling_up
-from .standing import Standing, is_expected, last_grew_at, standing_of, was_joined
+from .patterns import Pattern, is_expected, last_grew_at, pattern_of, was_joined
 from .trends import LEAST_BYTES, Trend
 
 _EXPLAINED_SHARE = 0.7  # of a curve's growth, for retainers to account for it
@@ -41,13 +41,21 @@ class Growth(NamedTuple):
     kind: str = ""  # what grew: a key of LEAST_BYTES
     bytes: float = 0
     seconds: float = 0  # how long that growth took; 0 if unknown
-    standing: Standing | None = None  # of the first retainer, if the retainers decided
+    pattern: Pattern | None = None  # of the first retainer, if the retainers decided
     retainers: tuple[Retainer, ...] = ()
     sites: tuple[Site, ...] = ()
 
     @property
+    def goes_on(self) -> bool:
+        return self.verdict in ("leak", "growing")
+
+    @property
     def bytes_per_second(self) -> float:
         return self.bytes / self.seconds if self.seconds else 0
+
+    def excused(self, pattern: Pattern) -> "Growth":
+        """Return the same growth as no leak, because this pattern explains it."""
+        return self._replace(verdict=pattern.verdict, pattern=pattern)
 
     def resized(self, amount: float) -> "Growth":
         """Return the same growth with a better figure for its amount, at the same rate."""
@@ -56,20 +64,18 @@ class Growth(NamedTuple):
 
 
 def gpu_growth(process: ProcessHistory, trend: Trend | None, expected: Sequence[str]) -> Growth:
-    """`expected` has the variables and lines whose growth the user has marked as expected."""
-    retainers = process.record.retainers if process.record else ()
-    sized = [each for each in retainers if each.memory == "gpu"]
-    growth = _weigh(process, _by_curve(trend), sized, "live", expected)
+    """Judge a process's GPU memory. `expected` has the names given to --expect-growth."""
+    growth = _weigh(process, _by_curve(trend), "live", expected)
     growth = _with_native(process, growth, "outside_pools" if process.pools else "driver")
-    if growth.verdict in ("leak", "growing") and not growth.retainers:
-        growth = _with_opaque(growth, retainers, expected)
+    if growth.goes_on and not growth.retainers:
+        growth = _with_opaque(growth, process.retainers, expected)
     if _was_joined(process, growth):
-        growth = growth._replace(verdict="growing", standing=Standing.JOINED)
+        growth = growth.excused(Pattern.JOINED)
     growth = growth._replace(sites=sites_of(process, growth))
     places = [f"{site.file}:{site.position}" for site in growth.sites]
     all_expected = places and all(is_expected(place, expected) for place in places)
     if growth.verdict == "leak" and (all_expected or growth.kind in expected):
-        return growth._replace(verdict="growing", standing=Standing.EXPECTED)
+        return growth.excused(Pattern.EXPECTED)
     return growth
 
 
@@ -83,20 +89,17 @@ def host_growth(process: ProcessHistory, expected: Sequence[str]) -> Growth:
         by_curve = Growth("steady", trend)  # a few steps in host RAM are every program's start-up
     elif not _is_host_leak(process, trend):
         by_curve = by_curve._replace(verdict="growing")
-    retainers = process.record.retainers if process.record else ()
-    sized = [each for each in retainers if each.memory == "host"]
-    growth = _with_native(process, _weigh(process, by_curve, sized, "host", expected), "host")
-    if growth.verdict in ("leak", "growing") and not growth.retainers:
+    growth = _with_native(process, _weigh(process, by_curve, "host", expected), "host")
+    if growth.goes_on and not growth.retainers:
         # Only the curve can judge these: a worker's memory is freed whenever it is restarted.
         of_workers = sorted(process.workers_retainers.values(), key=lambda each: -each.growth_bytes)
         kept = [each for each in of_workers if each.growth_bytes >= growth.bytes / 100]
         growth = growth._replace(retainers=tuple(kept[:1]))
         if kept and (kept[0].capacity or is_expected(kept[0].path, expected)):
-            standing = Standing.FILLING if kept[0].capacity else Standing.EXPECTED
-            growth = growth._replace(verdict="growing", standing=standing)
+            growth = growth.excused(Pattern.FILLING if kept[0].capacity else Pattern.EXPECTED)
     growth = growth._replace(sites=sites_of(process, growth))
     if growth.verdict == "leak" and "host" in expected:
-        return growth._replace(verdict="growing", standing=Standing.EXPECTED)
+        return growth.excused(Pattern.EXPECTED)
     return growth
 
 
@@ -110,13 +113,13 @@ def sites_of(process: ProcessHistory, growth: Growth) -> tuple[Site, ...]:
     found = [trends.grown_sites(pool, until, leaked) for pool in pools]
     sites = max(found, key=lambda sites: sites[0].growth_bytes if sites else 0, default=())
     if leaked:
-        return sites if not growth.retainers or explain_growth(sites, leaked) else ()
+        return sites if not growth.retainers or hold_enough_of(sites, leaked) else ()
     return sites if sum(site.growth_bytes for site in sites) >= growth.bytes / 2 else ()
 
 
 def _with_native(process: ProcessHistory, growth: Growth, kind: str) -> Growth:
-    """Judge a native site that piles up memory as a container is, whatever the curve showed."""
-    is_decided = growth.verdict == "leak" or (growth.standing and growth.kind == kind)
+    """Let a native site that piles up memory decide, like a retainer, whatever the curve showed."""
+    is_decided = growth.verdict == "leak" or (growth.pattern and growth.kind == kind)
     if is_decided or not (found := piling_up(process, growth.trend, kind)):
         return growth
     if found.even_rises < LEAST_GAINS and growth.verdict == "growing":
@@ -126,7 +129,7 @@ def _with_native(process: ProcessHistory, growth: Growth, kind: str) -> Growth:
 
 
 def _was_joined(process: ProcessHistory, growth: Growth) -> bool:
-    """Return whether a leak with no retainer was joined up, as a list comprehension's items are."""
+    """Return whether a leak with no retainer was only pieces that were concatenated at the end."""
     trend, is_unnamed = growth.trend, growth.kind == "live" and not growth.retainers
     if not (growth.verdict == "leak" and is_unnamed and trend and trend.pool):
         return False
@@ -134,6 +137,7 @@ def _was_joined(process: ProcessHistory, growth: Growth) -> bool:
 
 
 def _by_curve(trend: Trend | None) -> Growth:
+    """Return the verdict from the shape of a curve alone."""
     if not trend or (trend.seconds < trends.SHORTEST_SECONDS and not trend.grows):
         return Growth("too_short", trend)
     finding, rise = trend.finding, trend.rise
@@ -146,52 +150,48 @@ def _by_curve(trend: Trend | None) -> Growth:
     return Growth("steady", trend)
 
 
-def _weigh(
-    process: ProcessHistory,
-    by_curve: Growth,
-    retainers: Sequence[Retainer],
-    kind: str,
-    expected: Sequence[str],
-) -> Growth:
+def _weigh(process: ProcessHistory, by_curve: Growth, kind: str, expected: Sequence[str]) -> Growth:
     """Return the retainers' verdict, unless the curve shows growth that they don't account for."""
+    memory = "host" if kind == "host" else "gpu"
+    retainers = (each for each in process.retainers if each.memory == memory)
     grown = [each._replace(growth_bytes=gained_bytes(each)) for each in retainers]
     grown.sort(key=lambda each: -each.growth_bytes)
-    judged = [(each, found) for each in grown if (found := standing_of(each, process, expected))]
+    judged = [(each, found) for each in grown if (found := pattern_of(each, process, expected))]
     for verdict in ("leak", "growing", "levelled_off"):
         group = [pair for pair in judged if pair[1].verdict == verdict]
         amount = sum(each.growth_bytes for each, _ in group)
         if amount < LEAST_BYTES[kind]:
             continue
-        (first, standing), trend = group[0], by_curve.trend
+        (first, pattern), trend = group[0], by_curve.trend
         least = _LISTED_SHARE * first.growth_bytes
         listed = tuple(each for each, _ in group if each.growth_bytes >= least)
         if verdict != "leak" and trend and not _accounts_for(judged, by_curve, kind):
-            few = tuple(each for each, found in group if found is Standing.FEW_GAINS)
+            few = tuple(each for each, found in group if found is Pattern.FEW_GAINS)
             return by_curve._replace(retainers=few if by_curve.kind == kind else ())
-        seconds = seconds_between_gains(first) * first.gains
+        seconds = gaining_seconds(first)
         if verdict != "leak" and by_curve.verdict == "leak":
             amount, seconds = int(by_curve.bytes), by_curve.seconds
         kind = "cache" if first.reason == "cuda_graph" else kind
-        return Growth(verdict, trend, kind, amount, seconds, standing, listed)
+        return Growth(verdict, trend, kind, amount, seconds, pattern, listed)
     return by_curve
 
 
-def _accounts_for(judged: Sequence[tuple[Retainer, Standing]], by_curve: Growth, kind: str) -> bool:
+def _accounts_for(judged: Sequence[tuple[Retainer, Pattern]], by_curve: Growth, kind: str) -> bool:
     """Return whether retainers that are no leak grew as much as the curve, at the same time."""
     trend = by_curve.trend
-    if not trend or by_curve.verdict not in ("leak", "growing"):
+    if not trend or not by_curve.goes_on:
         return by_curve.verdict != "too_short"
     since = trend.until - (by_curve.seconds or trend.seconds)
     beside = [
         retainer
-        for retainer, standing in judged
+        for retainer, pattern in judged
         if last_grew_at(retainer) >= since
-        and (standing is not Standing.FEW_GAINS or by_curve.verdict != "leak")
+        and (pattern is not Pattern.FEW_GAINS or by_curve.verdict != "leak")
     ]
     concurrent = sum(retainer.growth_bytes for retainer in beside)
     if by_curve.kind != kind:
         return False
-    if trend.pool and concurrent and any(found is Standing.ENLARGING for _, found in judged):
+    if trend.pool and concurrent and any(found is Pattern.ENLARGING for _, found in judged):
         # A leak lifts a step's peak by no more than its floor. Larger inputs lift it by far more.
         middle = (since + trend.until) / 2
         if trend.pool.peak.at(trend.until) - trend.pool.peak.at(middle) > by_curve.bytes:
@@ -221,9 +221,9 @@ def _with_opaque(growth: Growth, retainers: Sequence[Retainer], expected: Sequen
     retainer = max(in_step, key=lambda entry: entry[:2])[2]
     growth = growth._replace(retainers=(retainer._replace(growth_bytes=int(growth.bytes)),))
     if is_expected(retainer.path, expected):
-        return growth._replace(verdict="growing", standing=Standing.EXPECTED)
+        return growth.excused(Pattern.EXPECTED)
     if keeps_gaining(retainer):
-        seconds = growth.seconds or seconds_between_gains(retainer) * retainer.gains
+        seconds = growth.seconds or gaining_seconds(retainer)
         return growth._replace(verdict="leak", seconds=seconds)
     return growth
 
@@ -235,11 +235,11 @@ def _is_host_leak(process: ProcessHistory, trend: Trend) -> bool:
     in_workers = process.workers_host.peak >= finding.seen_bytes / 2
     if in_workers and any(map(keeps_gaining, process.workers_retainers.values())):
         return True
-    retainers = process.record.retainers if process.record else ()
-    shapes_change = any(each.trend == "enlarging" and each.memory == "gpu" for each in retainers)
+    on_gpu = (each for each in process.retainers if each.memory == "gpu")
+    shapes_change = any(each.trend == "enlarging" for each in on_gpu)
     if finding.seen_bytes < _HOST_LEAK_BYTES or shapes_change:
         return False
     thirds = [trend.until - finding.seconds * part / 3 for part in (3, 2, 1, 0)]
-    work = [sum(pool.allocations.at(at) for pool in process.pools.values()) for at in thirds]
+    work = [process.work_until(at) for at in thirds]
     worked_throughout = not process.pools or len(set(work)) == len(work)
     return worked_throughout and finding.seconds >= _HOST_LEAK_SECONDS

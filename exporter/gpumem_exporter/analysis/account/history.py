@@ -1,5 +1,6 @@
-"""The measurements of a command's processes, kept in bounded memory. No clock and no I/O."""
+"""The measurements of a command's processes, kept in bounded memory."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,7 @@ from gpumem_exporter.analysis.oom.exits import Demand
 from gpumem_exporter.model.hardware import Card, Memory
 from gpumem_exporter.model.native import MEMORY_KINDS, Trace
 from gpumem_exporter.model.pools import Pool, Site
-from gpumem_exporter.model.probe_record import Record
+from gpumem_exporter.model.probe_record import FailedAllocation, Record
 from gpumem_exporter.model.retainers import Retainer
 from gpumem_exporter.model.source_code import Excerpt
 
@@ -77,6 +78,10 @@ class DeviceSample(NamedTuple):
     card: Card
     memory: Memory | None
     holders: tuple[Neighbour, ...]
+
+    @property
+    def free_bytes(self) -> float:
+        return self.memory.free if self.memory else math.inf
 
     def used_by(self, pid: int) -> int | None:
         return next((holder.used_bytes for holder in self.holders if holder.pid == pid), None)
@@ -151,6 +156,23 @@ class ProcessHistory:
     @property
     def used_gpu(self) -> bool:
         return bool(self.driver or self.pools or self.first_failure_at or self.traced)
+
+    @property
+    def failure(self) -> FailedAllocation | None:
+        return self.record.failure if self.record else None
+
+    @property
+    def retainers(self) -> tuple[Retainer, ...]:
+        return self.record.retainers if self.record else ()
+
+    @property
+    def loaded_at(self) -> float:
+        """When it last loaded a model, which grows just as a leak does."""
+        return max((pool.last.loaded_at or 0 for pool in self.pools.values()), default=0)
+
+    def work_until(self, time: float) -> int:
+        """Return the number of allocations so far. Unlike the clock, it stops with the load."""
+        return sum(pool.allocations.at(time) for pool in self.pools.values())
 
     @property
     def may_use_cuda(self) -> bool:
@@ -242,10 +264,10 @@ class RunHistory:
     @staticmethod
     def _update_at_failure(process: ProcessHistory, sample: DeviceSample) -> None:
         """Prefer a reading from just after a failure if it is fuller than the one before."""
-        failure = process.record.failure if process.record else None
+        failure = process.failure
         if failure and sample.memory and sample.time - failure.time <= _FRESH_SECONDS:
             known = process.at_failure.get(sample.card.uuid)
-            if not (known and known.memory and known.memory.free <= sample.memory.free):
+            if not known or sample.free_bytes < known.free_bytes:
                 process.at_failure[sample.card.uuid] = sample
 
     def add_host_sample(self, sample: HostSample) -> None:
@@ -304,7 +326,7 @@ class RunHistory:
 
     def add_record(self, pid: int, record: Record) -> None:
         process = self._running[pid]
-        before = process.record
+        before, earlier_failure = process.record, process.failure
         reserved_before = {uuid: process.reserved_on(uuid) for uuid in process.driver}
         process.record = record
         if record.pools or record.failure:
@@ -324,7 +346,7 @@ class RunHistory:
             if len(process.excerpts) < MAX_EXCERPTS:
                 process.excerpts[file, line] = Excerpt({line: source}, cell=cell)
         failure = record.failure
-        if failure and not (before and before.failure and before.failure.time == failure.time):
+        if failure and not (earlier_failure and earlier_failure.time == failure.time):
             process.first_failure_at = process.first_failure_at or failure.time
             nearest_last = sorted(
                 self._recent_samples, key=lambda sample: -abs(sample.time - failure.time)

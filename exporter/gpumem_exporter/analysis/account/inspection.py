@@ -1,4 +1,4 @@
-"""The account of a process that `inspect` watched for a part of its life. No clock and no I/O."""
+"""The account of a process that `inspect` watched for a part of its life."""
 
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
@@ -86,13 +86,11 @@ def _amend(account: ProcessAccount, process: ProcessHistory, seconds: float) -> 
     if account.verdict == "too_short":
         watched = f"It was seen to work on a GPU for under {SHORTEST_SECONDS} s"
         return account._replace(summary=f"{watched}: too short to judge growth.")
-    if account.verdict == "steady":
-        least = size(LEAST_BYTES["live" if process.pools else "driver"])
-        return account._replace(
-            summary=f"It kept less than {least} more in {duration(seconds)}. A slower leak, or "
-            "one in work that it did not do meanwhile, needs more --seconds."
-        )
-    return account
+    least = size(LEAST_BYTES["live" if process.pools else "driver"])
+    return account._replace(
+        summary=f"It kept less than {least} more in {duration(seconds)}. A slower leak, or "
+        "one in work that it did not do meanwhile, needs more --seconds."
+    )
 
 
 def _largest(record: Record) -> tuple[Retainer, ...]:

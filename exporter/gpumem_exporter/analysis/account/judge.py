@@ -1,14 +1,12 @@
-"""Turns each process's measurements into its account: verdict, cause of death and notes.
-
-No clock and no I/O.
-"""
+"""Turns each process's measurements into its account: verdict, cause of death and notes."""
 
 import signal
 from collections.abc import Iterator, Sequence
 
 from gpumem_exporter.analysis.fixes import HOST_ADVICE, fix_for, leak_advice, name_of
 from gpumem_exporter.analysis.oom.causes import Explanation, died_of_memory, leaked_bytes
-from gpumem_exporter.analysis.retention import seconds_between_gains
+from gpumem_exporter.analysis.retention import gaining_seconds
+from gpumem_exporter.model.endings import ENDED_BY_SOMEBODY
 from gpumem_exporter.model.pools import Site
 from gpumem_exporter.model.units import size
 
@@ -19,9 +17,6 @@ from .records import VERDICTS, Account, ProcessAccount
 
 STILL_RUNNING = "It was still running when the command ended."
 _ENDED_WITH_COMMAND_SECONDS = 30  # torchrun takes a while to end its other workers
-# The statuses of a command that somebody ended. A shell reports a signal as 128 plus its number.
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
-_ENDED_BY_SIGNAL = {status for number in _ENDING_SIGNALS for status in (-number, 128 + number)}
 
 
 def judge(
@@ -31,7 +26,7 @@ def judge(
     now: float,
     expected: Sequence[str] = (),
 ) -> Account:
-    """`expected` has the names whose growth the user has marked as no leak."""
+    """Return the account of a run. `expected` has the names given to --expect-growth."""
     processes = []
     for process in history.processes:
         ended_early = (process.ended_at or now) < now - _ENDED_WITH_COMMAND_SECONDS
@@ -71,25 +66,24 @@ def _other_kills(history: RunHistory, accounts: Sequence[ProcessAccount]) -> Ite
 def _account(
     history: RunHistory, process: ProcessHistory, status: int | None, expected: Sequence[str]
 ) -> ProcessAccount:
-    record = process.record
     gpu, death, caught = _judge_gpu(process, status, expected)
     host = host_growth(process, expected)
     death = death or deaths.explain_kill(process, host, status)
     if unseen := blind_spots.why_pools_are_unseen(history, process):
         gpu = gpu if gpu.verdict in ("leak", "too_short") else Growth("unknown")
     growth, lesser = gpu, host
-    if host.verdict in ("leak", "growing"):
+    if host.goes_on:
         killed = death and death.memory == "host" and host.verdict == "leak"
         if killed or VERDICTS.index(host.verdict) < VERDICTS.index(gpu.verdict):
             growth, lesser = host, gpu
-    failure = record.failure if record and death and not death.by_kernel else None
+    failure = process.failure if death and not death.by_kernel else None
     on_devices = devices.device_accounts(history, process, failure)
     peaks = [d.peak_driver_bytes or d.peak_reserved_bytes or d.peak_live_bytes for d in on_devices]
     curves = [points for device in on_devices for _, points in device.curves]
     times = [seconds for points in curves for seconds, _ in (points[0], points[-1])]
     shown_sites = [*growth.sites, failure.site] if failure and failure.site else growth.sites
     notes = list(blind_spots.process_notes(process, unseen))
-    if lesser.verdict in ("leak", "growing"):
+    if lesser.goes_on:
         notes.append(f"Also {lesser.verdict}: {summary.of_growth(lesser, process)}")
     notes += _notes(history, process, growth, shown_sites, status)
     return ProcessAccount(
@@ -126,17 +120,16 @@ def _judge_gpu(
     record, ended = process.record, process.ended_at is not None
     died = bool(ended and record and died_of_memory(record, status))
     # A program that catches the error and exits with 0 has not died, but its work ended there.
-    gave_up = died or bool(ended and record and status == 0 and died_of_memory(record))
-    growth = gpu_growth(process, trends.strongest_trend(process, gave_up), expected)
+    gave_up = not died and bool(ended and record and status == 0 and died_of_memory(record))
+    ran_out = died or gave_up
+    growth = gpu_growth(process, trends.strongest_trend(process, ran_out), expected)
     death = caught = None
-    if gave_up or (ended and status and status not in _ENDED_BY_SIGNAL):
-        finer, death = deaths.explain_failure(process, growth, certain=gave_up)
-        if death and death.cause == "leak":
-            growth = _fatal_leak(process, finer, death)
-            return (growth, None, death) if gave_up and not died else (growth, death, None)
-    if gave_up and not died:
-        death, caught = None, death
-    elif record and record.failure and not death:
+    if ran_out or (ended and status and status not in ENDED_BY_SOMEBODY):
+        finer, cause = deaths.explain_failure(process, growth, certain=ran_out)
+        death, caught = (None, cause) if gave_up else (cause, None)
+        if cause and cause.cause == "leak":
+            return _fatal_leak(process, finer, cause), death, caught
+    if process.failure and not (gave_up or death):
         _, caught = deaths.explain_failure(process, growth, certain=True)
     if growth.verdict == "leak":
         pool = growth.trend.pool if growth.trend and growth.kind == "live" else None
@@ -154,15 +147,15 @@ def _fatal_leak(process: ProcessHistory, growth: Growth, death: Explanation) -> 
         is_graphs = death.retainers and death.retainers[0].reason == "cuda_graph"
         kind = "cache" if is_graphs else trend.kind if trend and trend.grows else "live"
         growth = Growth("leak", trend, kind, rate, 1 if rate else 0)
-    growth = growth.resized(death.leaked_bytes)._replace(retainers=death.retainers, standing=None)
+    growth = growth.resized(death.leaked_bytes)._replace(retainers=death.retainers, pattern=None)
     if death.retainers and not growth.seconds:
         first = death.retainers[0]
-        growth = growth._replace(seconds=seconds_between_gains(first) * first.gains)
+        growth = growth._replace(seconds=gaining_seconds(first))
     return growth._replace(sites=sites_of(process, growth))
 
 
 def _rate(growth: Growth) -> float | None:
-    if growth.verdict in ("leak", "growing"):
+    if growth.goes_on:
         return growth.bytes_per_second or None
     return None if growth.verdict in ("too_short", "unknown") else 0
 
@@ -179,9 +172,9 @@ def _steps(growth: Growth) -> tuple[str, ...]:
 
 def _failed_allocations(process: ProcessHistory) -> int | None:
     """Count the errors that the program got, if known. One error can take several attempts."""
-    if not (record := process.record):
+    if not process.record:
         return None
-    errors = record.failure.errors if record.failure else None
+    errors = process.failure.errors if process.failure else None
     return errors or sum(pool.last.failures for pool in process.pools.values())
 
 
@@ -193,17 +186,14 @@ def _notes(
     status: int | None,
 ) -> Iterator[str]:
     record, lost = process.record, process.lost
-    if (
-        growth.verdict == "leak"
-        and growth.kind == "driver"
-        and not (growth.retainers or growth.sites)
-    ):
+    is_unnamed_leak = growth.verdict == "leak" and not (growth.retainers or growth.sites)
+    if is_unnamed_leak and growth.kind == "driver":
         yield "No line is known, and a growing cache would look the same as this leak."
-    still_growing = growth.bytes if growth.verdict in ("leak", "growing") else 0
+    still_growing = growth.bytes if growth.goes_on else 0
     yield from native.notes(process, growth.trend, growth.kind, still_growing)
-    if record and record.walks.stopped_short and growth.verdict in ("leak", "growing"):
+    if record and record.walks.stopped_short and growth.goes_on:
         yield "It has too many objects to search in full, so a retainer may be missing."
-    for retainer in record.retainers if record and growth.verdict != "leak" else ():
+    for retainer in process.retainers if growth.verdict != "leak" else ():
         most = max((held for _, _, held in retainer.history), default=0)
         if retainer.reason == "garbage" and most >= trends.LEAST_BYTES["host"]:
             waited = f"Up to {size(most)} in {name_of(retainer)} waited for the garbage collector."

@@ -86,7 +86,10 @@ def outstanding(process: ProcessHistory, trend: Trend | None) -> dict[str, int] 
 def notes(
     process: ProcessHistory, trend: Trend | None, kind: str, grown_bytes: float
 ) -> Iterator[str]:
-    """`grown_bytes` is 0 for growth that levelled off, which may be no more than a context."""
+    """Yield notes on what the trace shows beyond its sites, and on what it missed.
+
+    `grown_bytes` is 0 for growth that levelled off, which may be no more than a context.
+    """
     if not (trace := _fullest_trace(process, trend)):
         return
     growth = native_growth(process, trend, kind, grown_bytes)
@@ -114,7 +117,7 @@ def notes(
 
 
 def _growing_handles(trace: Trace) -> list[NativeSite]:
-    """Contexts come first, because each has streams and modules of its own."""
+    """Return the sites of handles. Contexts come first: each has its own streams and modules."""
     handles = [each for each in trace.sites if each.site.native in HANDLE_KINDS]
     return sorted(handles, key=lambda each: (each.site.native != "context", -each.growth_calls))
 

@@ -6,7 +6,7 @@ from gpumem_exporter.model.units import size
 
 from .growth import Growth
 from .history import ProcessHistory
-from .standing import Standing
+from .patterns import Pattern
 from .trends import SHORTEST_SECONDS
 
 _WHAT_GREW = {
@@ -33,9 +33,9 @@ def of_growth(growth: Growth, process: ProcessHistory, died: bool = False) -> st
     grew = f"{what} grew by {size(growth.bytes)}" if growth.bytes else f"{what} grew"
     if growth.verdict != "levelled_off" and growth.bytes_per_second:
         grew += f", at {_pace(growth.bytes_per_second)}"
-    if growth.standing:
+    if growth.pattern:
         name = name_of(growth.retainers[0]) if growth.retainers else "this memory"
-        return f"{grew}: {growth.standing.reason.format(name=name)}."
+        return f"{grew}: {growth.pattern.reason.format(name=name)}."
     if growth.verdict == "leak":
         return f"{grew}, and did not level off."
     if growth.verdict == "growing" and died:
@@ -50,20 +50,20 @@ def of_growth(growth: Growth, process: ProcessHistory, died: bool = False) -> st
 def what_would_settle(growth: Growth) -> tuple[str, ...]:
     """Say what would turn `growing` into a leak or into no leak."""
     first = next(iter(growth.retainers), None)
-    if growth.standing is Standing.EXPECTED:
+    if growth.pattern is Pattern.EXPECTED:
         return ()
-    if growth.standing is Standing.JOINED:
+    if growth.pattern is Pattern.JOINED:
         return ("If it gathers results on purpose, check that twice as much fits for a full run.",)
     if first and first.capacity:
         # The figures of a worker's retainer are that worker's alone.
         full = first.bytes * first.capacity / max(1, first.count)
         return (f"Check that {size(full)} fits: {name_of(first)} will hold about that when full.",)
-    if first and growth.standing is Standing.ENLARGING:
+    if first and growth.pattern is Pattern.ENLARGING:
         return (
             f"If {name_of(first)} follows the size of the input, run once with the largest input. "
             "If it is joined to in every step, it will fill the GPU: keep it on the CPU.",
         )
-    if first and growth.standing is Standing.FEW_GAINS:
+    if first and growth.pattern is Pattern.FEW_GAINS:
         return (f"Run it until {name_of(first)} could have gained items {LEAST_GAINS + 1} times.",)
     return (
         "Run it for twice as long, with work until the end. A leak will have grown as much again.",

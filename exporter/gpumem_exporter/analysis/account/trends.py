@@ -34,7 +34,6 @@ class Rise(NamedTuple):
     """What a curve gained after its warm-up and never gave back, whatever its shape."""
 
     bytes: int = 0
-    steps: int = 0
     goes_on: bool = False  # another step was not yet overdue at the end
 
 
@@ -73,11 +72,6 @@ def host_trend(process: ProcessHistory) -> Trend | None:
     pinned = [curve for (kind, _), curve in process.traced.items() if kind == "pinned"]
     curves = [("host", None, curve) for curve in (process.host, *pinned)]
     return _strongest(_trends(process, curves, died=False, finer=0))
-
-
-def loaded_at(process: ProcessHistory) -> float:
-    """Return when the process last loaded a model, which grows just as a leak does."""
-    return max((pool.last.loaded_at or 0 for pool in process.pools.values()), default=0)
 
 
 def _strongest(trends: Iterator[Trend]) -> Trend | None:
@@ -120,7 +114,7 @@ def _trends(
     warm_at = _warmed_up_at(process)
     for kind, pool, curve in curves:
         for until in _ends(process, curve.points, died) if curve.points else ():
-            since = max(loaded_at(process), until - _STEPS * finer if finer else curve.points[0][0])
+            since = max(process.loaded_at, until - _STEPS * finer if finer else curve.points[0][0])
             since = max(since, warm_at) if kind == "host" else since
             step = finer or max(_STEP_SECONDS, (until - since) / _STEPS)
             floors = _floors([point for point in curve.points if since <= point[0] <= until], step)
@@ -151,10 +145,8 @@ def _lasting_rise(floors: Sequence[Point], warm_at: float, least_bytes: int) -> 
     values = [value for _, value in after]
     # The last floors may have caught a step's temporaries, which no later floor disproves.
     kept = list(accumulate(reversed(values), min))[:3:-1] or values[:1]
-    lasting = map(min, values, values[1:], values[2:], values[3:])
-    given_back = [
-        held for held, low in zip(lasting, kept, strict=False) if held > low + least_bytes
-    ]
+    pairs = zip(_lasting(values), kept, strict=False)
+    given_back = [held for held, low in pairs if held > low + least_bytes]
     gain = kept[-1] - kept[0]
     if gain < least_bytes or kept[-1] < 1.1 * max(given_back, default=0):
         return Rise()  # flat, or on its way round a cycle
@@ -167,7 +159,7 @@ def _lasting_rise(floors: Sequence[Point], warm_at: float, least_bytes: int) -> 
             times.append(seconds)
             level = value
     longest_wait = max((later - earlier for earlier, later in pairwise(times)), default=0)
-    return Rise(gain, len(times), len(times) > 1 and last - times[-1] <= 1.5 * longest_wait + 1)
+    return Rise(gain, len(times) > 1 and last - times[-1] <= 1.5 * longest_wait + 1)
 
 
 def _after_warm_up(floors: Sequence[Point]) -> int:
@@ -221,17 +213,19 @@ def _last_gains(floors: Sequence[Point], seconds: float) -> list[int]:
         """Return the highest value that lasted for four steps of a period."""
         last = floors[-1][0] - periods_ago * seconds
         values = [value for at, value in floors if last - seconds < at <= last]
-        return max(
-            map(min, values, values[1:], values[2:], values[3:]), default=min(values, default=0)
-        )
+        return max(_lasting(values), default=min(values, default=0))
 
     return [level(ago) - level(ago + 1) for ago in range(3)]
 
 
+def _lasting(values: Sequence[int]) -> Iterator[int]:
+    """Return the level that was held throughout each run of four steps."""
+    return map(min, values, values[1:], values[2:], values[3:])
+
+
 def _ends(process: ProcessHistory, points: Sequence[Point], died: bool) -> Iterator[float]:
     """Yield the times up to which a curve is judged."""
-    failure = process.record.failure if process.record else None
-    if died and failure:
+    if died and (failure := process.failure):
         waited = failure.framework == "jax" and failure.waited_seconds >= _JAX_RETRY_SECONDS
         end = failure.time - (failure.waited_seconds if waited else 0)
     else:

@@ -6,21 +6,15 @@ from typing import NamedTuple
 import msgspec
 
 from gpumem_exporter.model.growth import Recurrence
-from gpumem_exporter.model.snapshot import (
-    Allocation,
-    Device,
-    ProcessKey,
-    Snapshot,
-    Spin,
-)
+from gpumem_exporter.model.snapshot import Allocation, Device, ProcessKey, Snapshot, Spin
 
 from .faults import FaultHistory, Faults
 from .load import LoadHistory
-from .node_leaks import HeldLeak, count_deaths, follow_leaks, mark_relapses
+from .node_leaks import HeldLeak, follow_leaks, state_key
 from .stalls import SPIN_MEMORY_SECONDS, SpinHistory, find_spinners
 from .states import ProcessStanding, State, find_standings
 from .waste import allocation_state, find_waste, is_watched
-from .workloads import Workloads
+from .workloads import Workloads, count_deaths, mark_relapses
 
 _UNSEEN_SECONDS = 3600  # how long a clock outlasts a time in which its subject can't be seen
 # After a gap in the snapshots, it takes a few minutes to tell a spare context from one at work.
@@ -111,8 +105,8 @@ class Findings:
         spinners = {each.seat for each in find_spinners(on_device, snapshot)} if flat else set()
         judged = []
         for each in on_device:
-            (pid, started), holding = keys[each.holding.pid], each.holding
-            key = f"{device.card.uuid}/{pid}/{started}"
+            holding = each.holding
+            key = state_key(device.card.uuid, *keys[holding.pid])
             if (seconds := self._state_seconds(key, each, now)) is not None:
                 holding = holding._replace(state_seconds=seconds)
             if flat and each.seat in spinners:
@@ -148,7 +142,7 @@ class Findings:
             return device.allocations
         clocks, allocations, running = self.history.unused, [], set()
         for given in device.allocations:
-            key = _key(device.card.uuid, *given.owner.job)
+            key = state_key(device.card.uuid, *given.owner.job)
             state = allocation_state(given, on_device)
             if state in ("unused", "idle"):
                 clocks[key] = _Clock(clocks[key].since if key in clocks else now, now)
@@ -157,7 +151,7 @@ class Findings:
             allocations.append(given)
         if not self.history.resumed_at or now - self.history.resumed_at >= _GAP_SECONDS:
             for key in clocks.keys() - running:
-                if key.startswith(_key(device.card.uuid, "")):
+                if key.startswith(state_key(device.card.uuid, "")):
                     del clocks[key]
         return tuple(allocations)
 
@@ -179,7 +173,3 @@ class Findings:
         }
         history.accounts = {job: accounts[job] for job in history.accounts_seen_at}
         return history.accounts
-
-
-def _key(*parts: object) -> str:
-    return "/".join(map(str, parts))

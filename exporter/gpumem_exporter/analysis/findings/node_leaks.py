@@ -1,4 +1,4 @@
-"""Applies the judgement of leaks and the memory of workloads to a node's snapshots."""
+"""Follows the leak of each holder through a node's snapshots, by the rules of leaks.py."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from gpumem_exporter.analysis.fixes import fix_for, name_of, place
-from gpumem_exporter.model.growth import STEADY, Outlook, Recurrence
+from gpumem_exporter.model.growth import STEADY, Outlook
 from gpumem_exporter.model.hardware import Card
 from gpumem_exporter.model.snapshot import (
     OTHER_PID,
@@ -18,13 +18,12 @@ from gpumem_exporter.model.snapshot import (
     Owner,
     Process,
     ProcessKey,
-    Relapse,
     Snapshot,
     Tenant,
 )
 
 from .leaks import Course, confirm, would_page
-from .workloads import MemoryKind, Workloads, owners_workload
+from .workloads import Workloads, memory_of, owners_workload
 
 _Keys = Mapping[int, ProcessKey]
 _ABSENT_SECONDS = 600
@@ -55,27 +54,9 @@ def follow_leaks(
     """Add the leaks. A leak ends with its holder, but not because the driver is away."""
     present = set()
     for holder in _holders(snapshot, keys, has_leaks=bool(held)):
-        process, earlier = holder.process, held.get(holder.key)
-        outlook = holder.holding.outlook or Outlook(STEADY, holder.holding.used_bytes or 0)
-        if not ((confirmed := confirm(outlook, bool(process.owner.workload))) or earlier):
-            continue
-        course = earlier.course if earlier else Course()
-        if holder.holding.used_bytes is not None:
-            course.add(outlook, confirmed, now)
-        leak = _leak(holder, outlook, earlier.leak if earlier else None)
-        if holder.kind != "device":
-            workload = owners_workload(_memory(holder.card), process.owner, process.name)
-            if not course.is_at_limit:
-                leak = leak._replace(recurrence=workloads.recurrence(workload, now))
-            elif not (earlier and earlier.leak.is_at_limit):
-                age, pid = process.age_seconds or 0, str(process.owner.pid)
-                leak = leak._replace(recurrence=workloads.add(workload, pid, now, age))
-        left = 0 if course.is_at_limit else leak.seconds_left
-        if leak.is_at_limit and not course.is_at_limit:  # there is room again
-            left = max(1, (holder.free_bytes or 0) / leak.bytes_per_second)
-        leak = leak._replace(is_at_limit=course.is_at_limit, seconds_left=left)
-        held[holder.key] = HeldLeak(leak, course, process.age_seconds or 0)
-        present.add(holder.key)
+        if followed := _follow(holder, held.get(holder.key), workloads, now):
+            held[holder.key] = followed
+            present.add(holder.key)
     leaks = []
     for key, each in list(held.items()):
         least = each.course.least_time_left(now)
@@ -97,6 +78,33 @@ def follow_leaks(
     return _without_spent_outlooks(snapshot._replace(leaks=_without_members(leaks, snapshot)))
 
 
+def _follow(
+    holder: _Holder, earlier: HeldLeak | None, workloads: Workloads, now: float
+) -> HeldLeak | None:
+    """Return a holder's leak, brought up to date, or None if it has none."""
+    process, age = holder.process, holder.process.age_seconds or 0
+    outlook = holder.holding.outlook or Outlook(STEADY, holder.holding.used_bytes or 0)
+    confirmed = confirm(outlook, may_move=bool(process.owner.workload))
+    if not (confirmed or earlier):
+        return None
+    course = earlier.course if earlier else Course()
+    if holder.holding.used_bytes is not None:
+        course.add(outlook, confirmed, now)
+    leak = _leak(holder, outlook, earlier.leak if earlier else None)
+    was_at_limit = leak.is_at_limit
+    if holder.kind != "device":
+        workload = owners_workload(memory_of(holder.card), process.owner, process.name)
+        if not course.is_at_limit:
+            leak = leak._replace(recurrence=workloads.recurrence(workload, now))
+        elif not was_at_limit:
+            recurrence = workloads.add(workload, str(process.owner.pid), now, age)
+            leak = leak._replace(recurrence=recurrence)
+    left = 0 if course.is_at_limit else leak.seconds_left
+    if was_at_limit and not course.is_at_limit:  # there is room again
+        left = max(1, (holder.free_bytes or 0) / leak.bytes_per_second)
+    return HeldLeak(leak._replace(is_at_limit=course.is_at_limit, seconds_left=left), course, age)
+
+
 def _without_members(leaks: list[Leak], snapshot: Snapshot) -> tuple[Leak, ...]:
     """While a cgroup's leak is held, its processes' leaks add nothing, unless they alone page."""
     wholes = {leak.tenant.owner: leak for leak in leaks if leak.kind == "cgroup"}
@@ -112,54 +120,6 @@ def _without_members(leaks: list[Leak], snapshot: Snapshot) -> tuple[Leak, ...]:
         return whole is not None and (would_page(whole) or not would_page(leak))
 
     return tuple(leak for leak in leaks if not is_covered(leak))
-
-
-def count_deaths(
-    snapshot: Snapshot, workloads: Workloads, counted: dict[str, Recurrence], now: float
-) -> Snapshot:
-    """Count each out-of-memory exit once, and add to it how often its workload had run out."""
-    deaths, before = [], dict(counted)
-    counted.clear()
-    for death in snapshot.deaths:
-        key, pid = f"{death.owner.pid}/{death.time}", str(death.owner.pid)
-        if key in before:
-            counted[key] = before[key]
-        elif death.age_seconds:
-            workload = owners_workload(_memory(death.card), death.owner, death.name)
-            counted[key] = workloads.add(
-                workload, pid, now, death.age_seconds, death.cause == "leak"
-            )
-        deaths.append(death._replace(recurrence=counted.get(key)))
-    return snapshot._replace(deaths=tuple(deaths))
-
-
-def mark_relapses(snapshot: Snapshot, workloads: Workloads, now: float) -> Snapshot:
-    """Add the workloads that ran out of memory lately, and mark their processes."""
-    workloads.forget_lapsed(now)
-    if not workloads.by_key:
-        return snapshot
-
-    def threat(memory: MemoryKind, process: Process) -> Recurrence | None:
-        workload = owners_workload(memory, process.owner, process.name)
-        return workloads.threat(workload, now, process.age_seconds or 0)
-
-    processes = {
-        pid: each._replace(ran_out_of_gpu=threat("gpu", each), ran_out_of_ram=threat("host", each))
-        for pid, each in snapshot.processes.items()
-    }
-    relapses = []
-    for key, workload in workloads.by_key.items():
-        memory, namespace, name, _ = key.split("/", 3)
-        if name:
-            relapse = Relapse(
-                "host" if memory == "host" else "gpu", namespace, name, workload.recurrence
-            )
-            relapses.append(relapse)
-    return snapshot._replace(processes=processes, relapses=tuple(relapses))
-
-
-def _memory(card: Card | None) -> MemoryKind:
-    return "gpu" if card else "host"
 
 
 def _has_ended(held: HeldLeak, snapshot: Snapshot, now: float) -> bool:
@@ -181,31 +141,32 @@ def _holders(snapshot: Snapshot, keys: _Keys, has_leaks: bool) -> Iterator[_Hold
         if process.host_outlook or (has_leaks and process.host_memory_bytes is not None):
             holding = Holding(pid, process.host_memory_bytes, outlook=process.host_outlook)
             free = process.host_headroom_bytes or (ram.available if ram else None)
-            yield _Holder(_key("host", *keys[pid]), "host", None, process, holding, free)
+            yield _Holder(state_key("host", *keys[pid]), "host", None, process, holding, free)
     for cgroup in snapshot.cgroups:
         if cgroup.outlook or has_leaks:
             process = snapshot.processes[cgroup.owner.pid]._replace(owner=cgroup.owner)
             holding = Holding(cgroup.owner.pid, cgroup.held_bytes, outlook=cgroup.outlook)
             free = process.host_headroom_bytes or (ram.available if ram else None)
-            key = _key("cgroup", cgroup.id)
+            key = state_key("cgroup", cgroup.id)
             yield _Holder(key, "cgroup", None, process, holding, free, cgroup.grows_in)
     for device in snapshot.devices:
         card, free = device.card, device.memory.free if device.memory else None
         for holding in device.holdings or ():
             if holding.outlook or has_leaks:
-                key = _key("gpu", card.uuid, *keys[holding.pid])
+                key = state_key("gpu", card.uuid, *keys[holding.pid])
                 yield _Holder(key, "gpu", card, snapshot.processes[holding.pid], holding, free)
         for owner, _, outlook in device.workers:
-            key = _key("workers", card.uuid, *owner.worker_group)
+            key = state_key("workers", card.uuid, *owner.worker_group)
             holding = Holding(owner.pid, outlook.held_bytes, outlook=outlook)
             yield _Holder(key, "workers", card, snapshot.processes[owner.pid], holding, free)
         if device.uncharged or device.much_unattributed:
             holding = Holding(OTHER_PID, device.unattributed_bytes or 0, outlook=device.uncharged)
             nobody = Process(Owner(OTHER_PID))
-            yield _Holder(_key("device", card.uuid), "device", card, nobody, holding, free)
+            yield _Holder(state_key("device", card.uuid), "device", card, nobody, holding, free)
 
 
-def _key(*parts: object) -> str:
+def state_key(*parts: object) -> str:
+    """Join a subject's identifiers into its key in `FindingsState`."""
     return "/".join(map(str, parts))
 
 

@@ -6,7 +6,13 @@ from typing import Literal
 import msgspec
 
 from gpumem_exporter.model.growth import Recurrence
-from gpumem_exporter.model.snapshot import Owner
+from gpumem_exporter.model.hardware import Card
+from gpumem_exporter.model.snapshot import (
+    Owner,
+    Process,
+    Relapse,
+    Snapshot,
+)
 
 MemoryKind = Literal["gpu", "host"]
 
@@ -82,3 +88,48 @@ class Workloads(msgspec.Struct):
     def _find(self, key: str, now: float) -> Workload | None:
         workload = self.by_key.get(key)
         return workload if workload and workload.ran_out_at <= now <= workload.kept_until else None
+
+
+def count_deaths(
+    snapshot: Snapshot, workloads: Workloads, counted: dict[str, Recurrence], now: float
+) -> Snapshot:
+    """Count each out-of-memory exit once, and add to it how often its workload had run out."""
+    deaths, before = [], dict(counted)
+    counted.clear()
+    for death in snapshot.deaths:
+        key, pid = f"{death.owner.pid}/{death.time}", str(death.owner.pid)
+        if key in before:
+            counted[key] = before[key]
+        elif death.age_seconds:
+            workload = owners_workload(memory_of(death.card), death.owner, death.name)
+            leaked = death.cause == "leak"
+            counted[key] = workloads.add(workload, pid, now, death.age_seconds, leaked)
+        deaths.append(death._replace(recurrence=counted.get(key)))
+    return snapshot._replace(deaths=tuple(deaths))
+
+
+def mark_relapses(snapshot: Snapshot, workloads: Workloads, now: float) -> Snapshot:
+    """Add the workloads that ran out of memory lately, and mark their processes."""
+    workloads.forget_lapsed(now)
+    if not workloads.by_key:
+        return snapshot
+
+    def threat(memory: MemoryKind, process: Process) -> Recurrence | None:
+        workload = owners_workload(memory, process.owner, process.name)
+        return workloads.threat(workload, now, process.age_seconds or 0)
+
+    processes = {
+        pid: each._replace(ran_out_of_gpu=threat("gpu", each), ran_out_of_ram=threat("host", each))
+        for pid, each in snapshot.processes.items()
+    }
+    relapses = []
+    for key, workload in workloads.by_key.items():
+        memory, namespace, name, _ = key.split("/", 3)
+        if name:
+            kind: MemoryKind = "host" if memory == "host" else "gpu"
+            relapses.append(Relapse(kind, namespace, name, workload.recurrence))
+    return snapshot._replace(processes=processes, relapses=tuple(relapses))
+
+
+def memory_of(card: Card | None) -> MemoryKind:
+    return "gpu" if card else "host"

@@ -1,4 +1,4 @@
-"""Decides whether a process ran out of GPU memory, why, and what to do. No clock and no I/O.
+"""Decides whether a process ran out of GPU memory, why, and what to do.
 
 The reasons quote users' commands and file names unescaped, so whatever shows them must escape them.
 """
@@ -130,14 +130,15 @@ def explain(facts: Circumstances) -> Explanation:
         return _explain_pinned(failure, failure.site)
     if failure and failure.total_bytes:
         facts = facts._replace(total_bytes=facts.total_bytes or failure.total_bytes)
-    death = _Diagnosis(facts, failure or FailedAllocation(time=0))
-    cause = death.cause()
-    why, *steps = getattr(death, cause)()
+    diagnosis = _Diagnosis(facts, failure or FailedAllocation(time=0))
+    cause = diagnosis.cause()
+    why, *steps = diagnosis.describe(cause)
     contents = failure.contents if failure else None
     split = remedies.split(contents) if contents else ""
     explanation = Explanation(cause, why, tuple(steps), failure is not None, split)
     if cause == "leak":
-        return explanation._replace(retainers=tuple(death.keepers), leaked_bytes=death.leaked)
+        keepers = tuple(diagnosis.keepers)
+        return explanation._replace(retainers=keepers, leaked_bytes=diagnosis.leaked)
     return explanation._replace(retainers=contents.largest if contents else ())
 
 
@@ -165,7 +166,7 @@ def leaked_bytes(
     return int(min(leaked, most or leaked))
 
 
-def explain_growth(sites: Sequence[Site], grown_bytes: float) -> bool:
+def hold_enough_of(sites: Sequence[Site], grown_bytes: float) -> bool:
     """Return whether these lines hold enough to be named. Stacks are not always recorded."""
     return sum(site.bytes for site in sites) >= _NAMED_SHARE * grown_bytes
 
@@ -175,7 +176,7 @@ def _unused_bytes(pool: Pool) -> int:
 
 
 class _Diagnosis:
-    """The figures of one failure. A method named after each cause returns its reason and advice."""
+    """The figures of one failure, the cause that they point to, and the words for each cause."""
 
     def __init__(self, facts: Circumstances, failure: FailedAllocation) -> None:
         self.facts, self.failure = facts, failure
@@ -184,14 +185,14 @@ class _Diagnosis:
         self.reserved = max(self.live, failure.reserved_bytes or 0)
         self.free = facts.free_bytes if failure.free_bytes is None else failure.free_bytes
         self.limit = failure.limit_bytes if self._hit_its_limit() else None
-        self.ceiling = self.limit or facts.total_bytes
+        self.ceiling = self.limit or facts.total_bytes  # what it ran into
         if not self.limit:  # a pool's limit applies to its counters, mapped or not
             unmapped = self._unmapped_bytes()
             self.live, self.reserved = max(0, self.live - unmapped), self.reserved - unmapped
         self.held = self.live if self.limit else max(self.reserved, facts.used_bytes or 0)
-        self.room = self.limit or self.reserved + (self.free or 0)
+        self.room = self.limit or self.reserved + (self.free or 0)  # the most its pool could hold
         self.others = self._held_by_others()
-        self.keepers, self.leaked = self._leak()
+        self.keepers, self.leaked = self._find_leak()
 
     def _other_pools(self) -> list[Pool]:
         """Return the pools of the process's other frameworks on the device that failed."""
@@ -212,7 +213,7 @@ class _Diagnosis:
         enough = max(_IDLE_POOL_SHARE * card, self.request - (self.free or 0))
         return pool if _unused_bytes(pool) >= enough else None
 
-    def _leak(self) -> tuple[list[Retainer], int]:
+    def _find_leak(self) -> tuple[list[Retainer], int]:
         """Return what kept the memory that leaked, as far as that is known, and how much leaked."""
         facts, record, growth = self.facts, self.facts.record, self.facts.growth
         grown = growth.seen_bytes if growth and growth.is_growing else 0
@@ -295,6 +296,7 @@ class _Diagnosis:
         return max(0, min(at_failure, max(listed, facts.total_bytes - self.free - own)))
 
     def _crowded(self) -> bool:
+        """Return whether others held much of a full card, and kept the request from fitting."""
         total, free = self.facts.total_bytes, self.free
         if self.limit or total is None or self.request > (free or 0) + self.others:
             return False
@@ -337,13 +339,23 @@ class _Diagnosis:
             return "does_not_fit"
         return "unknown"
 
+    def describe(self, cause: str) -> tuple[str, ...]:
+        """Return a sentence with the evidence for a cause, followed by what to change."""
+        describers = {
+            "leak": self._leak,
+            "fragmentation": self._fragmentation,
+            "large_request": self._large_request,
+            "neighbour": self._neighbour,
+            "does_not_fit": self._does_not_fit,
+        }
+        return describers.get(cause, self._unknown)()
+
     def _is_native(self) -> bool:
         return bool(self.failure.site and self.failure.site.native)
 
     def _bound(self) -> str:
-        return (
-            f"its limit of {size(self.limit)}" if self.limit else f"the card's {size(self.ceiling)}"
-        )
+        whose = "its limit of" if self.limit else "the card's"
+        return f"{whose} {size(self.ceiling)}"
 
     def _asked(self) -> str:
         where = f" at {place(self.failure.site)}" if self.failure.site else ""
@@ -363,10 +375,10 @@ class _Diagnosis:
         contents = self.failure.contents
         return remedies.remedies(contents, self.request, self.room) if contents else []
 
-    def leak(self) -> tuple[str, ...]:
+    def _leak(self) -> tuple[str, ...]:
         outside = self.facts.grew_outside_pools and not self.limit
         sites, keeper = self._grown_sites(), next(iter(self.keepers), None)
-        site = sites[0] if sites and (not keeper or explain_growth(sites, self.leaked)) else None
+        site = sites[0] if sites and (not keeper or hold_enough_of(sites, self.leaked)) else None
         where = f" at {place(site)}" if site else " outside every pool" if outside else ""
         if keeper:
             where += f", kept by {name_of(keeper)}"
@@ -376,14 +388,14 @@ class _Diagnosis:
         why = f"It leaked {size(self.leaked)}{where}, until {end}."
         return why, leak_advice(self.keepers, sites, outside)
 
-    def fragmentation(self) -> tuple[str, str]:
+    def _fragmentation(self) -> tuple[str, str]:
         return (
             f"It asked for {self._asked()}, and the {size(self.reserved - self.live)} unused in "
             "its pool was in pieces too small for that.",
             _DEFRAGMENT.get(self.failure.framework, "Allocate long-lived memory first."),
         )
 
-    def large_request(self) -> tuple[str, ...]:
+    def _large_request(self) -> tuple[str, ...]:
         why = (
             f"It asked for {self._asked()} in one piece, against {self._bound()}, while it held "
             f"{size(self.held)}.{self._differed()}"
@@ -395,7 +407,7 @@ class _Diagnosis:
         could_fit = self.request < self.room
         return why, chunks, *(self._remedies() if could_fit else ()), *self._raise_limit()
 
-    def neighbour(self) -> tuple[str, str]:
+    def _neighbour(self) -> tuple[str, str]:
         neighbours = self.facts.neighbours
         largest = max(neighbours, key=lambda other: other.used_bytes, default=None)
         if largest and sum(other.used_bytes for other in neighbours) >= self.others / 2:
@@ -410,7 +422,7 @@ class _Diagnosis:
             "Run it on a GPU with more free memory, or have the neighbour moved or capped.",
         )
 
-    def does_not_fit(self) -> tuple[str, ...]:
+    def _does_not_fit(self) -> tuple[str, ...]:
         if pool := self._idle_pool():
             return self._squeezed_by(pool)
         pools = self.facts.record.pools if self.facts.record and not self.failure.contents else ()
@@ -425,11 +437,8 @@ class _Diagnosis:
         general = "Use a smaller batch, lower precision or activation checkpointing."
         if self._is_native():
             general = "Work on a smaller problem, or free what the current phase does not need."
-        return (
-            why,
-            *(self._remedies() or [general]),
-            *(self._raise_limit() or ["Use a larger GPU."]),
-        )
+        more_room = self._raise_limit() or ["Use a larger GPU."]
+        return why, *(self._remedies() or [general]), *more_room
 
     def _squeezed_by(self, pool: Pool) -> tuple[str, ...]:
         took = "preallocated" if pool.preallocated else "kept a pool of"
@@ -442,7 +451,7 @@ class _Diagnosis:
         release = f"{_RELEASE_POOL[pool.framework]}: frees {size(_unused_bytes(pool))}."
         return why, release, *self._remedies()[:1]
 
-    def unknown(self) -> tuple[str, str]:
+    def _unknown(self) -> tuple[str, str]:
         if self._is_native() and self.request and self.free and self.request < self.free / 2:
             why = f"It asked for {self._asked()} and failed, although {size(self.free)} was free."
             limits = "a memory pool's maxSize, an MPS or vGPU limit, or `ulimit -v`"

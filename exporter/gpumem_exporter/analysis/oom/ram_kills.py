@@ -45,7 +45,7 @@ def explain_ram_kill(
     retainers: Sequence[Retainer] = (),
     part: CgroupPart | None = None,
 ) -> Explanation:
-    """`why` is a sentence on the kill itself. `part` is what grew, if that was not the process."""
+    """Add a cause to `why`, a sentence on the kill. `part` is what grew, if not the process."""
     if not leaked_bytes:
         fewer = ["Use fewer loader workers, or a lower prefetch_factor."] if has_workers else []
         steps = (*fewer, "Load less at once, or give the job more RAM.")

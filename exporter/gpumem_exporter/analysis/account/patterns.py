@@ -13,7 +13,7 @@ from gpumem_exporter.analysis.retention import (
 from gpumem_exporter.model.retainers import Retainer
 
 from .history import PoolHistory, ProcessHistory
-from .trends import TEAR_DOWN_SECONDS, loaded_at
+from .trends import TEAR_DOWN_SECONDS
 
 _SHORTEST_SECONDS = 5  # a container that fills faster than this is being set up
 _OVERDUE_GAINS = 2.5  # a container has stopped once it has missed this many of its usual gains
@@ -22,8 +22,8 @@ _SLOWING_SHARE = 0.4  # of its first pace
 _GAINS_FOR_A_PACE = 12
 
 
-class Standing(Enum):
-    """A retainer's verdict, and the reason as a clause about {name}."""
+class Pattern(Enum):
+    """How a retainer grew: the verdict that follows, and the reason as a clause about {name}."""
 
     LEAK = "leak", "{name} only gained items"
     LOAD_STOPPED = "leak", "{name} only gained items, for as long as the program had work"
@@ -44,36 +44,36 @@ class Standing(Enum):
         self.verdict, self.reason = verdict, reason
 
 
-def standing_of(
+def pattern_of(
     retainer: Retainer, process: ProcessHistory, expected: Sequence[str]
-) -> Standing | None:
+) -> Pattern | None:
     """Judge a retainer that grew. Return None if that was only a model being loaded or set up."""
-    if last_grew_at(retainer) <= loaded_at(process) + 2 or is_optimizer_state(retainer):
+    if last_grew_at(retainer) <= process.loaded_at + 2 or is_optimizer_state(retainer):
         return None
     if retainer.trend == "released":
-        return Standing.RELEASED
+        return Pattern.RELEASED
     last_gain_at, record = retainer.last_gain_at, process.record
     if retainer.trend == "steady" or last_gain_at is None or record is None:
         return None
     if retainer.gains < 2 and not retainer.capacity:
         return None
     if _was_released(retainer, process):
-        return Standing.RELEASED
+        return Pattern.RELEASED
     if is_expected(retainer.path, expected):
-        return Standing.EXPECTED
+        return Pattern.EXPECTED
     if retainer.capacity:
-        return Standing.FULL if retainer.count >= retainer.capacity else Standing.FILLING
+        return Pattern.FULL if retainer.count >= retainer.capacity else Pattern.FILLING
     overdue = max(TEAR_DOWN_SECONDS, _OVERDUE_GAINS * seconds_between_gains(retainer))
     has_stopped = record.time - last_gain_at > overdue
     if retainer.trend == "enlarging":
-        return Standing.STOPPED if has_stopped else Standing.ENLARGING
-    span = last_gain_at - max(retainer.first_gain_at or 0, loaded_at(process))
+        return Pattern.STOPPED if has_stopped else Pattern.ENLARGING
+    span = last_gain_at - max(retainer.first_gain_at or 0, process.loaded_at)
     if not keeps_gaining(retainer) or span < _SHORTEST_SECONDS:
         is_one_object = retainer.reason == "reference" and not retainer.container
-        return None if has_stopped or is_one_object else Standing.FEW_GAINS
+        return None if has_stopped or is_one_object else Pattern.FEW_GAINS
     if has_stopped:
         return _after_stopping(retainer, process)
-    return Standing.SLOWING if _is_slowing(retainer, process) else Standing.LEAK
+    return Pattern.SLOWING if _is_slowing(retainer, process) else Pattern.LEAK
 
 
 def last_grew_at(retainer: Retainer) -> float:
@@ -89,30 +89,24 @@ def is_expected(name: str, expected: Sequence[str]) -> bool:
     )
 
 
-def _work(process: ProcessHistory, until: float) -> int:
-    """Return the number of allocations up to a time. Unlike the clock, it stops with the load."""
-    return sum(pool.allocations.at(until) for pool in process.pools.values())
-
-
 def _counts_work(process: ProcessHistory) -> bool:
     """Only PyTorch and JAX count every allocation."""
     frameworks = {framework for framework, _ in process.pools}
     return bool(frameworks) and frameworks <= {"torch", "jax"}
 
 
-def _after_stopping(retainer: Retainer, process: ProcessHistory) -> Standing:
+def _after_stopping(retainer: Retainer, process: ProcessHistory) -> Pattern:
     """Tell a buffer that became full from a leak whose load ended."""
     first, last = retainer.first_gain_at or 0, retainer.last_gain_at or 0
-    failure = process.record.failure if process.record else None
-    if failure and failure.time >= last - seconds_between_gains(retainer):
-        return Standing.MEMORY_RAN_OUT
-    during = _work(process, last) - _work(process, first)
-    after = _work(process, float("inf")) - _work(process, last)
+    if process.failure and process.failure.time >= last - seconds_between_gains(retainer):
+        return Pattern.MEMORY_RAN_OUT
+    during = process.work_until(last) - process.work_until(first)
+    after = process.work_until(float("inf")) - process.work_until(last)
     if after > during * max(_LATER_WORK_SHARE, _OVERDUE_GAINS / retainer.gains):
-        return Standing.STOPPED
+        return Pattern.STOPPED
     if not _counts_work(process):
-        return Standing.STOPPED_UNSEEN
-    return Standing.LOADED if during <= 1.5 * retainer.growth_count else Standing.LOAD_STOPPED
+        return Pattern.STOPPED_UNSEEN
+    return Pattern.LOADED if during <= 1.5 * retainer.growth_count else Pattern.LOAD_STOPPED
 
 
 def _is_slowing(retainer: Retainer, process: ProcessHistory) -> bool:
@@ -123,7 +117,7 @@ def _is_slowing(retainer: Retainer, process: ProcessHistory) -> bool:
     sizes, times = [held for _, _, held in history], [at for at, _, _ in history]
     clocks: list[Sequence[float]] = [times]
     if _counts_work(process):
-        clocks.append([_work(process, at) for at in times])
+        clocks.append([process.work_until(at) for at in times])
     third = len(history) // 3
     edges = (0, third, -1 - third, -1)
     paces = (

@@ -7,6 +7,7 @@ from gpumem_exporter.commands.demo.processes import TRAINING, in_job
 from gpumem_exporter.render import node_json, node_page
 from gpumem_exporter.sources.host.cgroup import parse_cgroup
 from tests.support.ram_node import GIB, POD, RamNode, trainer
+from tests.support.scripted import Script, ScriptedNode
 
 END = 10
 DELETED = {"deletionTimestamp": "2025-01-01T00:00:00Z"}
@@ -60,6 +61,21 @@ def test_without_a_status_it_is_probable_in_the_end(tmp_path, container_pid, min
     assert not node.snapshot_at(END + minutes - 0.1).deaths
     (death,) = node.snapshot_at(END + minutes + 0.1).deaths
     assert (death.card.gpu, death.certain) == (5, False)
+
+
+def test_an_exit_is_judged_even_if_its_mig_instance_goes_with_it():
+    """A DRA driver destroys an instance as soon as its pod has ended."""
+
+    def as_instance(minute, reading):
+        if reading.card.gpu != 5 or minute >= END:
+            return reading
+        card = reading.card._replace(uuid="MIG-gone", parent_uuid=reading.card.uuid)
+        return reading._replace(card=card)
+
+    node = ScriptedNode(Script([trainer(end=END, gpu_mib=fills_its_card)], edit=as_instance))
+    node.play_until(END - 1)
+    node.snapshot_at(END - 0.05)
+    assert [death.card.uuid for death in node.play_until(END + 2).deaths] == ["MIG-gone"]
 
 
 def in_a_job(folder, cgroup, held=2 * GIB):

@@ -138,13 +138,19 @@ class OomExits:
     def _next_sightings(
         self, snapshot: Snapshot, keys: Mapping[int, ProcessKey]
     ) -> dict[tuple[ProcessKey, str], Sighting]:
-        """A device whose processes could not be listed keeps its earlier sightings."""
-        listed = {device.card.uuid for device in snapshot.devices if device.holdings is not None}
-        sightings = {
-            (key, uuid): sighting
-            for (key, uuid), sighting in self._sightings.items()
-            if uuid not in listed
-        }
+        """A device whose processes could not be listed keeps its earlier sightings.
+
+        A MIG instance that is missing from a working GPU was destroyed, so its processes have left.
+        """
+        by_uuid = {device.card.uuid: device for device in snapshot.devices}
+
+        def is_unknown(card: Card) -> bool:
+            if device := by_uuid.get(card.uuid):
+                return device.holdings is None
+            gpu = by_uuid.get(card.parent_uuid)
+            return not (gpu and gpu.up)
+
+        sightings = {key: each for key, each in self._sightings.items() if is_unknown(each.card)}
         for device in snapshot.devices:
             for holding in device.holdings or ():
                 # The driver goes on listing a dead process whose children keep its memory.

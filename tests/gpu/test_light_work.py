@@ -14,7 +14,7 @@ from pathlib import Path
 
 from jupyter_client.manager import start_new_kernel
 
-from gpumem_exporter.node.cpu_activity import LOOK_SECONDS
+from gpumem_exporter.node.cpu_activity import SAMPLE_SECONDS
 from gpumem_exporter.sources.host.procfs import cpu_use
 from tests.support.exporter import environment, serving
 from tests.support.tools import HTTP, ROOT, running
@@ -55,7 +55,7 @@ EXPORTER = """
 import sys
 from gpumem_exporter.cli import main
 from gpumem_exporter.node import cpu_activity as threads
-threads.LOOK_SECONDS = 22
+threads.SAMPLE_SECONDS = 22
 sys.exit(main())
 """
 
@@ -110,10 +110,10 @@ def test_light_servers_show_life_beside_a_trainer_and_a_notebook_shows_none(tmp_
         command = [sys.executable, "-c", EXPORTER]
         exporter = stack.enter_context(serving(tmp_path, command=command))
         if record:
-            phases["alone"] = watch(exporter, pids, ports, LOOK_SECONDS + 2)
+            phases["alone"] = watch(exporter, pids, ports, SAMPLE_SECONDS + 2)
         trainer.stdin.write(b"\n")
         phases["beside a trainer"] = watch(
-            exporter, pids, ports, LOOK_SECONDS + 2 if record else 50
+            exporter, pids, ports, SAMPLE_SECONDS + 2 if record else 50
         )
         if record:
             Path(record).write_text(json.dumps({name: it[0] for name, it in phases.items()}))

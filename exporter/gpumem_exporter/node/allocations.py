@@ -19,6 +19,8 @@ _MPS_SERVER = "nvidia-cuda-mps"
 
 
 class AllocationTracker:
+    """Adds the allocations to a snapshot, and marks the processes that are outside their own."""
+
     def __init__(self) -> None:
         self.sources: list[AllocationSource] = []  # none while allocations are switched off
         self._pod_owners: dict[str, Owner] = {}  # by the pod's UID

@@ -23,21 +23,21 @@ class _Count(NamedTuple):
 
 
 class LimitWatch:
-    """Reads memory limits twice in a step, and for each snapshot once half of one is used."""
+    """Reads each memory limit twice in a step, or for every snapshot once half of it is used."""
 
     def __init__(self, host: Host, step_seconds: float) -> None:
         self._host, self._period = host, step_seconds / _READS_IN_A_STEP
         self._read_at = -math.inf
-        self._roomy: dict[Placement, MemoryLimit] = {}
+        self._half_empty: dict[Placement, MemoryLimit] = {}
 
     def read(self, placements: set[Placement], now: float) -> dict[Placement, MemoryLimit]:
         if now - self._read_at >= self._period:
-            self._read_at, self._roomy = now, {}
-        fresh = self._host.memory_limits(placements - self._roomy.keys())
-        self._roomy |= {
+            self._read_at, self._half_empty = now, {}
+        fresh = self._host.memory_limits(placements - self._half_empty.keys())
+        self._half_empty |= {
             place: each for place, each in fresh.items() if (each.headroom or 0) > each.limit / 2
         }
-        return self._roomy | fresh
+        return self._half_empty | fresh
 
 
 class CgroupWatch:
@@ -61,19 +61,19 @@ class CgroupWatch:
         members: dict[Placement, list[Process]] = {}
         for pid, placement in placements.items():
             members.setdefault(placement, []).append(processes[pid])
-        counted = {path for placement in members for path in (None, *_counting(placement))}
+        counted = {path for placement in members for path in (None, *_counting_cgroups(placement))}
         for path in counted if is_due else counted - self._counts.keys():
             self._count(path, now)
-        wholes: dict[str, list[Process]] = {}
+        by_cgroup: dict[str, list[Process]] = {}  # of each whole job or container
         for placement, inside in members.items():
             if whole := whole_cgroup(placement):
-                wholes.setdefault(whole, []).extend(inside)
-        # Each has its own series. A container that replaces another may overlap with it.
-        found = filter(None, (self._cgroup(*each) for each in wholes.items()))
+                by_cgroup.setdefault(whole, []).extend(inside)
+        # A restarted container can overlap with its predecessor, and would repeat its labels.
+        found = filter(None, (self._cgroup(*each) for each in by_cgroup.items()))
         return tuple({each.owner.worker_group: each for each in found}.values())
 
     def kills(self, placement: Placement, now: float) -> Kills:
-        """Read the counts for a process that has just ended."""
+        """Return whether the kernel has just killed in an ended process's cgroup, or anywhere."""
 
         def rose(path: str | None) -> bool | None:
             count = self._count(path, now)
@@ -81,7 +81,7 @@ class CgroupWatch:
                 return True
             return None if count.kills is None else False
 
-        own = [answer for answer in map(rose, _counting(placement)) if answer is not None]
+        own = [answer for answer in map(rose, _counting_cgroups(placement)) if answer is not None]
         return Kills(any(own) if own else None, rose(None))
 
     def _count(self, path: str | None, now: float) -> _Count:
@@ -100,12 +100,12 @@ class CgroupWatch:
         if not owner.pod:  # nothing else would tell one user's containers apart
             owner = owner._replace(container=oldest.info.container_id[:_CONTAINER_ID_LENGTH])
         # The path's start depends on our own cgroup, which changes with a restart.
-        lasting = f"{owner.job_id}/{path.rpartition('/')[2]}"
-        name = f"{zlib.crc32(lasting.encode(errors='replace')):08x}"
+        stable_path = f"{owner.job_id}/{path.rpartition('/')[2]}"
+        name = f"{zlib.crc32(stable_path.encode(errors='replace')):08x}"
         return Cgroup(name, owner, tuple(process.owner.pid for process in inside), *use)
 
 
-def _counting(placement: Placement) -> set[str]:
+def _counting_cgroups(placement: Placement) -> set[str]:
     """Return the cgroups that count a kill of this process. In v1, only its own does.
 
     The root is everybody's, so it says nothing of one process.

@@ -13,14 +13,14 @@ from gpumem_exporter.model.readings import DeviceReading
 from gpumem_exporter.model.snapshot import ProcessKey
 from gpumem_exporter.sources.host.facts import CpuUse, Host, Thread
 
-LOOK_SECONDS = 60
+SAMPLE_SECONDS = 60
 # A process can have hundreds of threads, and most never wake. All are read only this often.
 _SURVEY_SECONDS = 1800
-_MOST_FOLLOWED = 32
-_LEAST_WORK_SECONDS = 0.0005
+_MAX_FOLLOWED = 32
+_MIN_WORK_SECONDS = 0.0005
 _TIMER_RUN_SECONDS = 0.00012  # the CPU time of one wake-up that does nothing
 _RARE_TIMER_RUN_SECONDS, _RARE_RUNS = 0.0006, 10  # rare wake-ups find the CPU's caches cold
-_MOST_TIMER_RUNS_PER_SECOND = 1.8  # a faster timer costs enough to hide a request
+_MAX_TIMER_RUNS_PER_SECOND = 1.8  # a faster timer costs enough to hide a request
 # These poll for as long as their program lives, and launch none of its kernels.
 _HOUSEKEEPERS = re.compile(
     r"cuda-EvtHandlr|cuda[0-9a-f]{8,}|gpumem-probe|jemalloc_bg_thd|ZMQbg/.*"
@@ -39,7 +39,7 @@ class ThreadWatches:
     def update(
         self, keys: Mapping[int, ProcessKey], gpus: Sequence[DeviceReading], now: float
     ) -> None:
-        """Read the threads of the processes that the driver shows at work on no GPU."""
+        """Read the threads of the processes for which the driver reports no work."""
         working = {pid for gpu in gpus for pid in gpu.activity or ()}
         watched = {
             keys[context.pid]
@@ -65,21 +65,21 @@ class ThreadWatch:
     def __init__(self, host: Host, pid: int, now: float) -> None:
         self._host, self._pid = host, pid
         self._last: CpuUse | None = None
-        self._looked_at = now
+        self._sampled_at = now
         self._surveyed_at = now
         self._followed: list[int] | None = None  # those that wake; None while all are read
 
     def skip(self, now: float) -> None:
-        """The process is plainly at work, so nothing need be read."""
-        self._last, self._looked_at = None, now
+        """Skip a sample, because the driver shows the process at work."""
+        self._last, self._sampled_at = None, now
 
     def ran(self, now: float) -> bool:
         """Return whether the threads ran or are unreadable. False until a reading is due."""
-        elapsed = now - self._looked_at
-        if elapsed < LOOK_SECONDS * 0.95:  # a scrape each minute may come a little early
+        elapsed = now - self._sampled_at
+        if elapsed < SAMPLE_SECONDS * 0.95:  # a scrape each minute may come a little early
             return False
         before, after = self._last, self._host.cpu_use(self._pid, self._followed)
-        self._last, self._looked_at = after, now
+        self._last, self._sampled_at = after, now
         if not (before and after):
             return not after
         spent = {
@@ -92,12 +92,12 @@ class ThreadWatch:
         if self._followed is None:
             awake = [tid for tid in spent if spent[tid].seconds]
             awake.sort(key=lambda tid: -spent[tid].seconds)
-            self._followed, self._surveyed_at = awake[:_MOST_FOLLOWED], now
-        elif others >= _LEAST_WORK_SECONDS and now - self._surveyed_at >= _SURVEY_SECONDS:
+            self._followed, self._surveyed_at = awake[:_MAX_FOLLOWED], now
+        elif others >= _MIN_WORK_SECONDS and now - self._surveyed_at >= _SURVEY_SECONDS:
             self._followed = None
             self._last = self._host.cpu_use(self._pid, None)
         return (
-            others + sum(_work(thread, elapsed) for thread in spent.values()) >= _LEAST_WORK_SECONDS
+            others + sum(_work(thread, elapsed) for thread in spent.values()) >= _MIN_WORK_SECONDS
         )
 
 
@@ -107,6 +107,6 @@ def _work(spent: Thread, elapsed: float) -> float:
         return 0
     rare = min(spent.runs, _RARE_RUNS)
     timers = rare * _RARE_TIMER_RUN_SECONDS
-    if spent.runs <= _MOST_TIMER_RUNS_PER_SECOND * elapsed:
+    if spent.runs <= _MAX_TIMER_RUNS_PER_SECOND * elapsed:
         timers += (spent.runs - rare) * _TIMER_RUN_SECONDS
     return max(0, spent.seconds - timers)

@@ -53,14 +53,14 @@ class KeeperSearch:
         if self._host.uptime() - self._searched_at > _SEARCH_SECONDS:
             self._files = {}
 
-    def kin(self, owner: ProcessKey, minors: Collection[int | None]) -> list[Entry]:
+    def descendants(self, owner: ProcessKey, minors: Collection[int | None]) -> list[Entry]:
         """Return the descendants of a dead or zombie process that keep its memory."""
         (pid, started), masters = owner, self._masters()
         successor = self._table.entries.get(pid) if not self._table.get(owner) else None
         return [
             entry
             for entry in self._search()
-            if self._charged_kin(entry) == pid
+            if self._charged_relative(entry) == pid
             and entry.stat.started >= started
             # If the PID was reused, the new process's descendants are not the owner's.
             and not (successor and self._is_family(entry, successor))
@@ -126,7 +126,7 @@ class KeeperSearch:
         return [
             entry
             for entry in self._search()
-            if self._has_open(entry, [minor]) and self._charged_kin(entry) is None
+            if self._has_open(entry, [minor]) and self._charged_relative(entry) is None
         ]
 
     def _search(self) -> list[Entry]:
@@ -172,17 +172,17 @@ class KeeperSearch:
             return False
         return bool(files.minors) if None in minors else not files.minors.isdisjoint(minors)
 
-    def _charged_kin(self, entry: Entry) -> int | None:
+    def _charged_relative(self, entry: Entry) -> int | None:
         """Return the nearest charged ancestor, or else a charged group or session leader."""
-        kin = [pid for pid, _ in entry.lineage] + [entry.stat.group, entry.stat.session]
-        return next((pid for pid in kin if pid in self._charged), None)
+        relatives = [pid for pid, _ in entry.lineage] + [entry.stat.group, entry.stat.session]
+        return next((pid for pid in relatives if pid in self._charged), None)
 
     def _is_claimed(self, entry: Entry) -> bool:
         """Return whether the process descends from a GPU process, or its owner has exited.
 
         Sharing a group with a live owner is not enough, since dead siblings were in that group too.
         """
-        owner = self._charged_kin(entry)
+        owner = self._charged_relative(entry)
         descends = any(pid == owner for pid, _ in entry.lineage)
         return descends or (owner is not None and owner not in self._table.entries)
 

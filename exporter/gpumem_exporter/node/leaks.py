@@ -24,7 +24,7 @@ from gpumem_exporter.model.snapshot import (
     Workers,
 )
 
-_LEAST_UNCHARGED_BYTES = 512 * 2**20  # less may be the driver's own
+_MIN_UNCHARGED_BYTES = 512 * 2**20  # less may be the driver's own
 # A quiet process whose RAM moved this much, this recently, is taken to be loading a model.
 _LOADING_BYTES, _LOADING_SECONDS = 64 * 2**20, 120
 _ABSENT_CGROUP_STEPS = 10  # a job may go this long without a process on a GPU
@@ -43,7 +43,7 @@ def _is_growing(outlook: Outlook | None) -> bool:
 
 
 def _unless_steady(outlook: Outlook | None) -> Outlook | None:
-    """A steady holder's outlook matters only on a full memory, where a leak may have stopped."""
+    """Drop a steady holder's outlook, unless its memory is full: a leak may have stopped there."""
     if not outlook:
         return None
     is_full = outlook.spare_bytes is not None or outlook.pool_spare_bytes is not None
@@ -51,6 +51,7 @@ def _unless_steady(outlook: Outlook | None) -> Outlook | None:
 
 
 def _own_quota(process: Process) -> int:
+    """Return the bytes of a quota that applies to the process alone, or 0."""
     quota = process.gpu_quota
     return quota.bytes if quota and quota.is_per_process else 0
 
@@ -120,7 +121,7 @@ class _Observer:
         for holding in device.holdings or ():
             if holding.used_bytes is not None:
                 groups.setdefault(processes[holding.pid].owner.worker_group, []).append(holding)
-        several = self.workers[uuid] = {}
+        owners = self.workers[uuid] = {}
         charged = 0
         for group, holdings in groups.items():
             process, limits = processes[holdings[0].pid], shared
@@ -134,9 +135,9 @@ class _Observer:
             if len(holdings) > 1 and process.owner.user:
                 holder: Holder = ("workers", (uuid, *group))
                 observation.add(holder, together, limits)
-                observation.workers[holder], several[holder] = len(holdings), process.owner
+                observation.workers[holder], owners[holder] = len(holdings), process.owner
         # On coherent memory the remainder is the OS's, which gives it back on demand.
-        if memory and memory.used - charged > _LEAST_UNCHARGED_BYTES and not device.card.coherent:
+        if memory and memory.used - charged > _MIN_UNCHARGED_BYTES and not device.card.coherent:
             observation.add(("device", (uuid,)), memory.used - charged, shared)
 
     def _add_process(
@@ -158,8 +159,8 @@ class _Observer:
             ]
         # Weights pass through host RAM on their way to a GPU that does no work yet.
         _, jumped_at = self.ram_jumps.get(key, (0, -math.inf))
-        streams = holding.quiet_seconds and observation.time - jumped_at < _LOADING_SECONDS
-        if streams or any(pool.loaded_at for pool in holding.pools):
+        is_loading = holding.quiet_seconds and observation.time - jumped_at < _LOADING_SECONDS
+        if is_loading or any(pool.loaded_at for pool in holding.pools):
             observation.loading.add(holder)
         if holding.pools:
             add_pools(observation, (uuid, *key), holding.pools, f"pool-{_name(uuid, key)}")

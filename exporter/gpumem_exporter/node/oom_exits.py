@@ -51,12 +51,12 @@ class OomExits:
         self, probes: Probes, host: Host, leaks: LeakTracker, cgroups: CgroupWatch, pods: Pods
     ) -> None:
         self._probes, self._host, self._leaks = probes, host, leaks
-        self._cgroups, self._pods = cgroups, pods
+        self._cgroup_watch, self._pods = cgroups, pods
         self._sightings: dict[tuple[ProcessKey, str], Sighting] = {}  # by process and device UUID
         # These three are of the last snapshot.
         self._processes: dict[int, Process] = {}
         self._living: dict[ProcessKey, Placement] = {}
-        self._wholes: tuple[Cgroup, ...] = ()
+        self._cgroups: tuple[Cgroup, ...] = ()
         self._leavers: dict[ProcessKey, _Leaver] = {}
         self._killed_at: dict[str, float] = {}  # by the cgroup of a whole job or container
         self.latest: list[Death] = []
@@ -74,20 +74,23 @@ class OomExits:
         samples: Mapping[str, Sequence[MemorySample]],
         now: float,
     ) -> None:
-        """`placements` has the living processes, and `samples` each device's last two minutes."""
+        """Note who has left since the last snapshot, and judge those whose evidence is in.
+
+        `placements` has the living processes, and `samples` each device's last two minutes.
+        """
         living = {keys[pid]: placement for pid, placement in placements.items()}
         for key in self._living.keys() - living.keys():
             self._leave(key, self._processes[key[0]], now)
+        processes = self._processes | snapshot.processes
         before, self._sightings = self._sightings, self._next_sightings(snapshot, keys)
         for key, uuid in sorted(before.keys() - self._sightings.keys()):
             recent, (pid, _) = list(samples[uuid]), key
             if present := [at for at, sample in enumerate(recent) if pid in sample.used_bytes]:
                 end = present[-1] + 1
                 left_at = recent[end].time if end < len(recent) else now
-                processes = self._processes | snapshot.processes
                 departure = Departure(before[key, uuid], left_at, recent[:end], processes)
                 self._leave(key, departure.last_seen.process, now).departures.append(departure)
-        self._processes, self._living, self._wholes = snapshot.processes, living, snapshot.cgroups
+        self._processes, self._living, self._cgroups = snapshot.processes, living, snapshot.cgroups
         self._judge_the_exited(now)
         self._note_stuck(snapshot, keys, now)
         oldest = self._host.wall_time(now - _KEPT_SECONDS)
@@ -98,7 +101,7 @@ class OomExits:
         earlier = self._leavers.get(key)
         if earlier and key not in self._living:
             return earlier
-        cgroup = next((each for each in self._wholes if key[0] in each.pids), None)
+        cgroup = next((each for each in self._cgroups if key[0] in each.pids), None)
         placement = self._living.get(key, Placement())
         departures = earlier.departures if earlier else []
         self._leavers[key] = _Leaver(process, placement, cgroup, now, departures)
@@ -110,7 +113,7 @@ class OomExits:
         for (pid, started), leaver in unsure.items():
             stat = stats.get(pid)
             if pid in stats and (not stat or stat.started != started or stat.state == "Z"):
-                leaver.kills = self._cgroups.kills(leaver.placement, now)
+                leaver.kills = self._cgroup_watch.kills(leaver.placement, now)
         # Where a whole container is killed, its largest process stands for it.
         by_size = sorted(
             self._leavers.items(),
@@ -138,7 +141,7 @@ class OomExits:
     def _next_sightings(
         self, snapshot: Snapshot, keys: Mapping[int, ProcessKey]
     ) -> dict[tuple[ProcessKey, str], Sighting]:
-        """A device whose processes could not be listed keeps its earlier sightings.
+        """Return who is on each device. One that can't be listed keeps its earlier sightings.
 
         A MIG instance that is missing from a working GPU was destroyed, so its processes have left.
         """

@@ -74,7 +74,8 @@ class OrphanWatch:
             "pod_deleted": identity and identity.pod_is_gone,
             "job_ended": job_running is False,
             "container_gone": ancestry and container and ancestry.container_is_gone(container),
-            "parent_died": abandoned or (ancestry and ancestry.lost_a_parent(if_seen=in_service)),
+            "parent_died": abandoned
+            or (ancestry and ancestry.lost_a_parent(only_if_seen=in_service)),
         }
         self.since = {
             reason: self.since.get(reason, now)
@@ -108,25 +109,28 @@ class _Ancestry:
         for child, parent, child_needs_parent in self._links.values():
             if not (child.adopted_by and child_needs_parent and self._table.get(child.key)):
                 continue
-            may_be_meant = child.stat.group == child.pid
-            may_be_meant &= not parent.stat.command.startswith(_NEVER_DETACH)
-            least = _DETACHED_LAUNCH_SECONDS if may_be_meant else self._launch_seconds
-            if child.adopted_by - child.stat.started >= least and not self._under_nohup(child):
+            may_have_detached = child.stat.group == child.pid
+            may_have_detached &= not parent.stat.command.startswith(_NEVER_DETACH)
+            launch_seconds = _DETACHED_LAUNCH_SECONDS if may_have_detached else self._launch_seconds
+            if child.adopted_by - child.stat.started >= launch_seconds and not self._under_nohup(
+                child
+            ):
                 return True
         return False
 
-    def lost_a_parent(self, if_seen: bool) -> bool:
+    def lost_a_parent(self, only_if_seen: bool) -> bool:
         """Return whether it lost any parent without plainly detaching, which is weaker evidence.
 
-        With `if_seen`, only a parent that we saw alive counts.
+        With `only_if_seen`, only a parent that we saw alive counts.
         """
-        return any(
-            member.stat.parent != member.first_parent or not if_seen
-            for member in self._session()
+        for member in self._session():
             # A launcher that detached before it started this process, as Ray's does, is no loss.
-            if member.adopted_by and member.adopted_by >= self._entry.stat.started
-            if member.stat.session != member.pid and not self._under_nohup(member)
-        )
+            if not member.adopted_by or member.adopted_by < self._entry.stat.started:
+                continue
+            has_detached = member.stat.session == member.pid or self._under_nohup(member)
+            if not has_detached and (member.stat.parent != member.first_parent or not only_if_seen):
+                return True
+        return False
 
     def container_is_gone(self, container_id: str) -> bool:
         """Return whether the container's first process and all its supervisors have ended."""

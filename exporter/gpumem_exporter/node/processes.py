@@ -109,7 +109,7 @@ class ProcessTracker:
         self._forget(present, readable_gpus)
         self.search.begin(charged)
         tracked = [self._observe(pid, stats, charged.get(pid, ())) for pid in sorted(present)]
-        self._unmask_successors(tracked)
+        self._detect_reused_pids(tracked)
         self._identify(tracked)
         identities = [process.identity for process in tracked if process.identity]
         self._resolver.fill_in(identities)
@@ -159,7 +159,7 @@ class ProcessTracker:
                 )
         return tuple(known.values())
 
-    def _recall(self, process: TrackedProcess, entry: Entry | None) -> None:
+    def _restore(self, process: TrackedProcess, entry: Entry | None) -> None:
         """Apply what was saved of this process, unless its PID is another's by now."""
         saved = self.saved_orphans.get(process.pid)
         if saved and (entry.key == saved.key if entry else "owner_dead" in saved.since):
@@ -197,7 +197,7 @@ class ProcessTracker:
                 process = self._track(pid)
         self.tracked[pid] = process
         if not process.sightings and pid in stats:
-            self._recall(process, entry)
+            self._restore(process, entry)
         process.cards = cards
         process.sightings += 1
         process.stat = entry.stat if entry else None
@@ -208,13 +208,14 @@ class ProcessTracker:
         return process
 
     def _is_still_charged(self, process: TrackedProcess, successor: Entry) -> bool:
+        """Return whether a reused PID's memory is still its dead owner's, not the successor's."""
         if any(self._table.get(keeper.key) for keeper in process.keepers):
             return True
         if process.dead:
             return not self.search.has_a_gpu_open(successor)
-        return bool(process.entry and self.search.kin(process.key, process.minors))
+        return bool(process.entry and self.search.descendants(process.key, process.minors))
 
-    def _unmask_successors(self, tracked: list[TrackedProcess]) -> None:
+    def _detect_reused_pids(self, tracked: list[TrackedProcess]) -> None:
         """Mark as dead each owner whose PID was reused before we first saw it."""
         new = {
             process.entry: process.minors
@@ -239,7 +240,9 @@ class ProcessTracker:
                 self._find_keepers(process)
 
     def _find_keepers(self, process: TrackedProcess) -> None:
-        process.keepers = self.search.kin(process.key, process.minors) or self._strays(process)
+        process.keepers = self.search.descendants(process.key, process.minors) or self._strays(
+            process
+        )
         if process.saved and not process.keepers:  # their descent was seen before the restart
             keepers = filter(None, map(self._table.get, process.saved.keepers))
             process.keepers = [
@@ -250,9 +253,9 @@ class ProcessTracker:
             process.dead |= bool(
                 process.entry or process.keepers or self._host.in_host_pid_namespace
             )
-        if not process.identity and (heirs := self._of_one_owner(process.keepers, None)):
-            process.identity = heirs[0]
-            process.identity.owner = heirs[0].owner._replace(pid=process.pid)
+        if not process.identity and (forks := self._of_one_owner(process.keepers, None)):
+            process.identity = forks[0]
+            process.identity.owner = forks[0].owner._replace(pid=process.pid)
 
     def _strays(self, process: TrackedProcess) -> list[Entry]:
         # A fork is no older than the process that it was forked from.
@@ -263,7 +266,7 @@ class ProcessTracker:
         return [stray.entry for stray in self._of_one_owner(strays, process.identity)]
 
     def _of_one_owner(self, entries: list[Entry], owner: Identity | None) -> list[Identity]:
-        """Keep those with the owner's user and cgroup. Without an owner, all must agree."""
+        """Identify those with the owner's user and cgroup. Without an owner, all must agree."""
         found = list(self._resolver.identify(entries).values())
         if owner:
             return [

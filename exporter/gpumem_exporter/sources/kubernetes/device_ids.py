@@ -27,6 +27,8 @@ def without_replica(device_id: str) -> str:
 
 
 class DeviceIds:
+    """This node's devices, by each of the names that Kubernetes may have for them."""
+
     def __init__(self, devices: Sequence[Device]) -> None:
         self._devices = [device for device in devices if device.card.uuid]
         self._by_id = {name: device for device in self._devices for name in _plugin_ids(device)}

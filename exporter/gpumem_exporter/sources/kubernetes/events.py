@@ -18,13 +18,13 @@ log = logging.getLogger(__name__)
 # Kubernetes drops an Event after an hour, so one that still holds is offered again this often.
 # Its name is always the same, and so neither that nor a restart of the exporter makes a second.
 _WINDOW_SECONDS = 900
-_MOST_FOR_A_POD, _MOST_FOR_THE_NODE = 5, 100  # in a window; for a pod, of each reason
+_MAX_PER_POD, _MAX_PER_NODE = 5, 100  # in a window; for a pod, of each reason
 _RETRY_SECONDS = 60
 _POD_NAME_LENGTH = 200  # an Event's name may have 253 characters
 
 
 class EventWriter:
-    """Sends what `find` gives, once. What is over the limits or fails waits while it holds."""
+    """Sends each event from `find` once. One that fails or is over the limits is tried later."""
 
     def __init__(self, api: PodWatcher, find: Callable[[], Iterable[PodEvent]]) -> None:
         self._api, self._find = api, find
@@ -47,33 +47,33 @@ class EventWriter:
         except Exception as error:  # whatever it is, this thread must live and say so
             asked = error.retry_seconds if isinstance(error, ApiError) else 0
             self._retry_at = now + max(_RETRY_SECONDS, asked)
-            self._say(str(error))
+            self._log_once(str(error))
 
     def _send_due(self, now: float) -> None:
         self._sent = {key: at for key, at in self._sent.items() if now - at < _WINDOW_SECONDS}
         counts = Counter(key[:3] for key in self._sent)
         for event in self._find():
             key = event[:4]
-            is_spent = counts[key[:3]] >= _MOST_FOR_A_POD or len(self._sent) >= _MOST_FOR_THE_NODE
-            if key not in self._sent and not is_spent:
+            is_over_limit = counts[key[:3]] >= _MAX_PER_POD or len(self._sent) >= _MAX_PER_NODE
+            if key not in self._sent and not is_over_limit:
                 self._post(event)
                 self._sent[key] = now
                 counts[key[:3]] += 1
 
     def _post(self, event: PodEvent) -> None:
-        """A refusal may be for this namespace alone, so it must not hold up the others."""
+        """Create an Event. A refusal may be for one namespace, so it holds up no others."""
         try:
             self._api.create(f"/api/v1/namespaces/{event.namespace}/events", self._manifest(event))
             self._problem = ""
         except ApiError as error:
             if error.code == HTTPStatus.FORBIDDEN:
-                self._say("the service account needs `create` on events (HTTP 403)")
+                self._log_once("the service account needs `create` on events (HTTP 403)")
             elif error.code in (HTTPStatus.NOT_FOUND, HTTPStatus.UNPROCESSABLE_ENTITY):
-                self._say(str(error))
+                self._log_once(str(error))
             elif error.code != HTTPStatus.CONFLICT:
                 raise
 
-    def _say(self, problem: str) -> None:
+    def _log_once(self, problem: str) -> None:
         if problem != self._problem:
             log.warning("can't write an Event: %s", problem)
         self._problem = problem

@@ -57,6 +57,8 @@ class _Grant(NamedTuple):
 
 
 class _LedgerBuilder:
+    """Sorts the devices into given, free and unknown, one pod at a time."""
+
     def __init__(self, listing: Listing, devices: Sequence[Device]) -> None:
         self._listing, self._devices, self._ids = listing, devices, DeviceIds(devices)
         held = (d for pod in listing.listed for each in pod.containers for d in each.from_plugins)
@@ -145,7 +147,7 @@ class _LedgerBuilder:
         self, namespace: str, pod: Pod | None, containers: Sequence[ContainerDevices]
     ) -> tuple[list[_Grant], bool]:
         """Return the containers' GPUs, and whether those are all that they may use."""
-        grants, unmapped, watches, slots_in = [], [], False, ""
+        grants, unmapped, has_admin_access, slots_in = [], [], False, ""
         for container in containers:
             ids = (without_replica(each.id) for each in container.from_plugins)
             for name, held in Counter(ids).items():
@@ -160,7 +162,7 @@ class _LedgerBuilder:
                     continue
                 allocated = self._listing.claims.get((namespace, claim))
                 if any(each.admin_access and each.device == name for each in allocated or ()):
-                    watches = True
+                    has_admin_access = True
                 elif device := self._ids.of_claim(name):
                     may_only_watch = allocated is None and pod and pod.needs.serves_the_node
                     grants.append(_Grant(device, container.name, None if may_only_watch else 1))
@@ -173,7 +175,7 @@ class _LedgerBuilder:
                 f"the kubelet gave out {label_value(unmapped[0])!r}, which matches no device here"
             )
         self._any_may_be_given |= bool(unmapped or (slots_in and not pod))
-        return grants, not (unmapped or watches)
+        return grants, not (unmapped or has_admin_access)
 
     def _add_slices(self, grants: list[_Grant], pod: Pod, container: str) -> list[str]:
         """Add the pod's slices to `grants`. Return the names that match no device."""

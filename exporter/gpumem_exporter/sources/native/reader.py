@@ -101,7 +101,7 @@ class TraceReader:
 
 
 def open_trace(pid: int) -> TraceReader | None:
-    """None if the process has no trace, or is gone. PermissionError if we may not look."""
+    """Return None if the process has no trace, or is gone. Raises PermissionError."""
     found = open_memfd(pid, "gpumem-trace", TRACE_BYTES)
     return TraceReader(*found) if found else None
 

@@ -38,7 +38,7 @@ class RecordReader:
         self._record: Record | None = None
 
     def read(self) -> Record | None:
-        """The newest whole record; the very same object while nothing new has been written."""
+        """Return the newest whole record. It is the same object until a new one is written."""
         headers = [os.pread(self._file, _HEADER.size, slot * SLOT_BYTES) for slot in (0, 1)]
         if headers != self._headers:
             slots = [(*_HEADER.unpack(header), slot) for slot, header in enumerate(headers)]
@@ -55,7 +55,7 @@ class RecordReader:
         return self._record
 
     def same_file(self, other: "RecordReader") -> bool:
-        """A process that replaces its program by `exec` starts a new record."""
+        """Return whether both read one file. A process that calls `exec` starts a new one."""
         return os.path.sameopenfile(self._file, other._file)
 
     def close(self) -> None:
@@ -63,7 +63,7 @@ class RecordReader:
 
 
 def open_record(pid: int) -> RecordReader | None:
-    """None if the process has no probe, or is gone. PermissionError if we may not look."""
+    """Return None if the process has no probe, or is gone. Raises PermissionError."""
     found = open_memfd(pid, "gpumem-probe", 2 * SLOT_BYTES)
     return RecordReader(found[0]) if found else None
 
@@ -95,14 +95,17 @@ def _link(path: str) -> str:
 
 
 def _own_pid(pid: int) -> int:
-    """What the process calls itself, which differs in a container."""
+    """Return the PID that the process sees for itself, which differs in a container."""
     with open(f"/proc/{pid}/status", "rb") as status:
         match = re.search(rb"^NSpid:.*\s(\d+)$", status.read(), re.MULTILINE)
     return int(match[1]) if match else pid
 
 
 def open_if_memfd(path: str, link: str, size: int) -> int | None:
-    """Any file can be given the record's name, so it is really opened only once it is known."""
+    """Open `path` if it is a sealed memfd with this name and size.
+
+    Any file can be given that name, so only one that proves to be a memfd is opened for reading.
+    """
     with ExitStack() as cleanup:
         # O_PATH touches neither a FIFO, a device nor a file system that might never answer.
         handle = os.open(path, os.O_PATH)

@@ -75,8 +75,10 @@ class SlurmAllocations:
         """Return each job's grant. A record outranks the tasks, since no user can alter it."""
         grants = self._tasks.grants(self._steps.running)
         for job_id in records.keys() & grants.keys():
-            told = grants[job_id]
-            grants[job_id] = records[job_id].joined_with(told) if told else records[job_id]
+            from_tasks = grants[job_id]
+            grants[job_id] = (
+                records[job_id].joined_with(from_tasks) if from_tasks else records[job_id]
+            )
         between_steps = {job_id: records[job_id] for job_id in records.keys() - grants.keys()}
         return grants | {
             job_id: record

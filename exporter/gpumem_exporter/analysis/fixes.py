@@ -10,6 +10,7 @@ from gpumem_exporter.model.snapshot import CgroupPart
 from gpumem_exporter.model.units import size
 
 _ITEMS = {"Tensor": "tensors", "ArrayImpl": "arrays", "ndarray": "arrays", "": "items"}
+# What the memory is, and what to change, by a retainer's `reason`.
 _KINDS = {
     "autograd_graph": "the autograd graphs behind it",
     "traceback": "the frames of stored exceptions",
@@ -47,6 +48,7 @@ _LIBRARY_FIXES = {
     r"cufft": "Lower torch.backends.cuda.cufft_plan_cache.max_size, or pad inputs to few lengths.",
 }
 
+# By the kind of thing that a native call made.
 _FREE = "Free what is allocated at {place} when it is no longer needed"
 _NATIVE_FIXES = {
     "device": f"{_FREE}: find the free, release or destroy call that is missing.",
@@ -67,12 +69,13 @@ _NATIVE_LIBRARY_FIXES = {
 }
 
 HOST_ADVICE = "Look for a list or cache that gains with every step or sample, in the dataset too."
-PART_NAMES: dict[CgroupPart, str] = {
+# By the part of a job's or container's RAM that grows.
+CGROUP_NAMES: dict[CgroupPart, str] = {
     "shared_memory": "shared memory, such as /dev/shm",
     "gpu_processes": "its GPU processes",
     "other_processes": "processes that use no GPU, such as loader workers",
 }
-PART_ADVICE: dict[CgroupPart, str] = {
+CGROUP_ADVICE: dict[CgroupPart, str] = {
     "shared_memory": "Look for files in /dev/shm, or batches from loader workers, that are kept.",
     "gpu_processes": HOST_ADVICE,
     "other_processes": "Look for a dataset in Python lists, which forked workers copy bit by bit, "

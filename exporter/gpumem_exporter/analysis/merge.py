@@ -114,7 +114,7 @@ def _device(device: Device, old: Device, histories: dict[tuple[str, int], Holdin
 
 
 def _process(new: Process, old: Process) -> Process:
-    """Merge two views. We may have more privileges, but the exporter saw what has since ended."""
+    """Merge our reading, which may have more privileges, with the exporter's older knowledge."""
     if old.orphan_reason == "owner_dead":
         seen = new if new.keeper_pids else old
         return old._replace(keeper_pids=seen.keeper_pids, ties=seen.ties)

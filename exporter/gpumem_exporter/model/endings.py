@@ -11,7 +11,7 @@ ENDED_BY_SOMEBODY = (*KILLED, *_TERMINATED, -signal.SIGINT, 128 + signal.SIGINT)
 
 class Ending(NamedTuple):
     status: int
-    is_oom_killed: bool = False  # the kernel killed it, or at some time another in its container
+    is_oom_killed: bool = False  # the kernel killed it, or earlier some process in its container
     was_told_to_stop: bool = False  # its pod was being deleted
 
     @property

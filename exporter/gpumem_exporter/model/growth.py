@@ -2,13 +2,11 @@
 
 from typing import Literal, NamedTuple
 
-Trend = Literal["steady", "levelled_off", "growing"]
-
 
 class Finding(NamedTuple):
     """A holder's trend. The figures are 0 unless the trend is "growing"."""
 
-    trend: Trend
+    trend: Literal["steady", "levelled_off", "growing"]
     seen_bytes: float = 0  # the growth so far
     seconds: float = 0  # the time that this growth took
     expected_bytes: float = 0  # how much more growth is expected
@@ -38,7 +36,7 @@ class Room(NamedTuple):
     limit: str
     bytes: float  # what is free once the largest expected spike is allowed for
     seconds_left: float
-    fastest_bytes_per_second: float = 0  # of those holders
+    fastest_bytes_per_second: float = 0  # the rate of the fastest of those holders
     spike_bytes: float = 0  # how much of the free memory is set aside for that spike
 
 
@@ -72,6 +70,6 @@ class Recurrence(NamedTuple):
     """How often one workload has run out of memory lately."""
 
     times: int
-    seconds: float  # from the start of the first of those lives to the end of the last
-    life_seconds: float  # of the last
+    seconds: float  # from the start of the first of those processes to the end of the last
+    life_seconds: float  # how long the last of those processes ran
     leaked: bool = True  # the last one grew until it ran out, so growth would repeat it

@@ -99,6 +99,6 @@ class Trace(NamedTuple):
     sites: tuple[NativeSite, ...] = ()  # still growing first, then by growth
     failure: FailedAllocation | None = None  # the latest
     failed_in_pool: bool = False  # a framework's pool made that call
-    exited: bool = False  # and was not killed
+    exited: bool = False  # it exited by itself, and was not killed
     dropped: int = 0
     has_symbols: bool = True  # the tools that name native frames are installed

@@ -7,5 +7,5 @@ class PodEvent(NamedTuple):
     namespace: str
     pod: str
     reason: str  # the name of its alert
-    identity: str  # with the above, the same for as long as it is the same news
+    identity: str  # an Event is a repeat if this and the fields above are the same
     message: str

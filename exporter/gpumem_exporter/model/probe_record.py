@@ -10,12 +10,12 @@ from .pools import Pool, Site
 from .retainers import Contents, Retainer, Walks
 
 FRAMEWORKS = ("torch", "jax", "cupy", "tensorflow", "paddle")
-# "running" is also the last word of a program that was killed, or left through os._exit.
+# The last record also says "running" if the program was killed, or left through os._exit.
 ENDINGS = ("running", "exited", "error", "out_of_memory")
 
 
 class FailedAllocation(NamedTuple):
-    """The latest one, with its pool as it was at that moment."""
+    """The latest allocation that failed, with its pool as it was at that moment."""
 
     time: float
     framework: str = ""  # empty if it failed outside any pool
@@ -45,6 +45,8 @@ class CellLine(NamedTuple):
 
 
 class Record(NamedTuple):
+    """One report of a probe."""
+
     time: float
     ending: str = "running"
     pools: tuple[Pool, ...] = ()
@@ -56,5 +58,5 @@ class Record(NamedTuple):
     cell_lines: tuple[CellLine, ...] = ()
 
     def pools_on(self, uuid: str, only_gpu: bool = False) -> tuple[Pool, ...]:
-        """`only_gpu`: the process uses no other, so a pool of unknown place must be here."""
+        """Return the pools on a device, and the unplaced ones too if it is the `only_gpu` used."""
         return tuple(p for p in self.pools if p.is_on(uuid) or (only_gpu and not p.gpu_uuid))

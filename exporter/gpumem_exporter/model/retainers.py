@@ -44,7 +44,7 @@ class Retainer(NamedTuple):
     count: int = 0  # type: ignore[assignment]
     growth_count: int = 0
     trend: str = "steady"
-    gains: int = 0  # walks at which it had grown for good; several items can arrive in one
+    gains: int = 0  # walks that found lasting growth; several items can arrive in one
     first_gain_at: float | None = None
     last_gain_at: float | None = None
     capacity: int | None = None  # a deque's maxlen, or a cache's maxsize
@@ -65,9 +65,7 @@ class Walks(NamedTuple):
     """How well the probe has seen the program's variables."""
 
     count: int = 0  # type: ignore[assignment]
-    last_at: float | None = None
     stopped_short: bool = False  # the last walk ran out of time, so it may have missed a retainer
-    longest_pause_seconds: float = 0
 
 
 class Input(NamedTuple):
@@ -92,5 +90,4 @@ class Contents(NamedTuple):
     trainable_bytes: int = 0  # of the parameters that require gradients
     graph_bytes: int = 0  # the activations that were found saved for a backward pass
     model_training: bool | None = None  # False after model.eval(); None outside a forward pass
-    usual_peak_bytes: int | None = None  # peak live bytes, up to a few seconds before the failure
     stopped_short: bool = False

@@ -31,7 +31,7 @@ OrphanReason = Literal[
 HolderKind = Literal["gpu", "host", "workers", "device", "cgroup"]
 CgroupPart = Literal["shared_memory", "gpu_processes", "other_processes"]
 FaultKind = Literal["application", "hardware", "other"]
-# "suspect" is waste only if the job has stalled, which may take its other nodes to tell.
+# "suspect" is waste only if the job has stalled. The rules decide that, from all its nodes.
 WasteState = Literal["unused", "orphaned", "stopped", "idle", "suspect"]
 
 OTHER_PID = 0  # the PID of the row that sums the processes beyond `processes.limit`
@@ -219,14 +219,14 @@ class Holding(NamedTuple):
         return sorted(sites, key=lambda site: -site.growth_bytes)
 
     def _native_sites_behind(self, grown_bytes: int) -> list[Site]:
-        """A handle has no size, so it is given the growth if no allocation explains that."""
+        """Return the sites that explain the growth, or else blame a handle, which has no size."""
         sized = [site for site in self.native_sites if site.growth_bytes >= grown_bytes / 10]
         handles = [site for site in self.native_sites if not site.bytes]
         return sized or [site._replace(growth_bytes=grown_bytes) for site in handles[:1]]
 
     @property
     def leaking_retainers(self) -> list[Retainer]:
-        """The variables behind its growth. Only one of unknown size can keep native memory."""
+        """The variables behind its growth. Outside the pools, only those of unknown size count."""
         if not (self.outlook and self.outlook.is_growing):
             return []
         least = self.outlook.finding.seen_bytes / 10
@@ -256,11 +256,11 @@ class Cgroup(NamedTuple):
 
 
 class Leak(NamedTuple):
-    """Growth that was lately confirmed to end in an out-of-memory. See analysis/findings/leaks."""
+    """Growth that was lately confirmed to lead to an OOM. See analysis/findings/leaks.py."""
 
     kind: HolderKind
     card: Card | None  # None for host RAM
-    tenant: Tenant  # any one of the workers, with their sum; nobody for a device
+    tenant: Tenant  # for workers, any one of them with their total size; for a device, nobody
     bytes_per_second: float  # these two are the last known, while the growth pauses
     seconds_left: float
     site: str = ""  # the line that leaks most, as "file:line"
@@ -270,11 +270,11 @@ class Leak(NamedTuple):
     slow_seconds_left: float | None = None
     retainer: str = ""  # the variable that keeps most of it
     fix: str = ""  # what to change about that variable
-    # With only this one, it is a leak if its workload has run out of memory on another node.
+    # If only this pace is known, it is a leak only if its workload has run out on another node.
     suspect_seconds_left: float | None = None
     is_at_limit: bool = False  # it is out of memory, and `seconds_left` is 0
     spike_bytes: float = 0  # the spike that the time left allows for, if that matters
-    recurrence: Recurrence | None = None  # of its workload; it counts this time once at its limit
+    recurrence: Recurrence | None = None  # its workload's OOMs, with this one if at its limit
     grows_in: CgroupPart | None = None
 
     @property
@@ -363,7 +363,7 @@ class Death(NamedTuple):
     container_id: str = ""
     split: str = ""  # what filled its pool, as a list of parts
     age_seconds: float = 0  # 0 if unknown
-    recurrence: Recurrence | None = None  # of its workload, up to and with this time
+    recurrence: Recurrence | None = None  # its workload's OOMs, including this one
 
     @property
     def name(self) -> str:

@@ -7,7 +7,7 @@ Each change of a label is a new series, so no sentence has a figure that moves. 
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpumem_exporter.analysis.findings.states import ProcessStanding
-from gpumem_exporter.analysis.fixes import PART_ADVICE, PART_NAMES
+from gpumem_exporter.analysis.fixes import CGROUP_ADVICE, CGROUP_NAMES
 from gpumem_exporter.analysis.verdicts.advice import Advice, advise_for_cgroup, who_command
 from gpumem_exporter.analysis.verdicts.wording import (
     OUTSIDE_POOLS,
@@ -108,7 +108,7 @@ def _leak_surroundings(leak: Leak, largest: Mapping[Card, list[int]], snapshot: 
     process = snapshot.processes.get(leak.tenant.owner.pid)
     if leak.kind != "gpu":
         part, limit = leak.grows_in, process.host_limit_bytes if process and not leak.card else None
-        grows = f"It grows in {PART_NAMES[part]}. {PART_ADVICE[part]}" if part else ""
+        grows = f"It grows in {CGROUP_NAMES[part]}. {CGROUP_ADVICE[part]}" if part else ""
         bound = f"Its container, job or unit has a limit of {size(limit)}." if limit else ""
         return f"{grows} {bound}".strip()
     sentences = [f"Kept by {leak.retainer}. {leak.fix}"] if leak.retainer else []

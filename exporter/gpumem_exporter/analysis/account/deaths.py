@@ -10,7 +10,7 @@ from gpumem_exporter.model.endings import Ending
 from gpumem_exporter.model.units import size
 
 from . import trends
-from .growth import Growth, sites_of
+from .growth import Growth, judge_curve, sites_of
 from .history import DeviceSample, LostProcess, ProcessHistory
 
 
@@ -28,7 +28,7 @@ def explain_failure(
         trend = trends.strongest_trend(process, certain, step)
         # A first step that loads kernels as it goes also climbs for seconds, but unevenly.
         if trend and trend.grows and trend.finding.expected_bytes >= trend.finding.seen_bytes / 5:
-            finer = Growth("leak", trend, trend.kind, trend.whole.seen_bytes, trend.whole.seconds)
+            finer = judge_curve(trend)
             if (other := _explain(process, finer, certain)) and other.cause == "leak":
                 return finer, other
     return growth, death

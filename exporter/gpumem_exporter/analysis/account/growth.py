@@ -65,7 +65,7 @@ class Growth(NamedTuple):
 
 def gpu_growth(process: ProcessHistory, trend: Trend | None, expected: Sequence[str]) -> Growth:
     """Judge a process's GPU memory. `expected` has the names given to --expect-growth."""
-    growth = _weigh(process, _by_curve(trend), "live", expected)
+    growth = _weigh(process, judge_curve(trend), "live", expected)
     growth = _with_native(process, growth, "outside_pools" if process.pools else "driver")
     if growth.goes_on and not growth.retainers:
         growth = _with_opaque(growth, process.retainers, expected)
@@ -84,7 +84,7 @@ def host_growth(process: ProcessHistory, expected: Sequence[str]) -> Growth:
     trend = trends.host_trend(process)
     if not (trend and (trend.grows or trend.rise.bytes)):
         return Growth("steady")
-    by_curve = _by_curve(trend)
+    by_curve = judge_curve(trend)
     if not trend.grows:
         by_curve = Growth("steady", trend)  # a few steps in host RAM are every program's start-up
     elif not _is_host_leak(process, trend):
@@ -136,7 +136,7 @@ def _was_joined(process: ProcessHistory, growth: Growth) -> bool:
     return not process.first_failure_at and was_joined(trend.pool, trend.until, growth.bytes)
 
 
-def _by_curve(trend: Trend | None) -> Growth:
+def judge_curve(trend: Trend | None) -> Growth:
     """Return the verdict from the shape of a curve alone."""
     if not trend or (trend.seconds < trends.SHORTEST_SECONDS and not trend.grows):
         return Growth("too_short", trend)

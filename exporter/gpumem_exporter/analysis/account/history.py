@@ -117,6 +117,8 @@ class MissingProbe(NamedTuple):
 
 @dataclass
 class PoolHistory:
+    """All that was measured of one framework's pool on one device."""
+
     last: Pool
     live: Curve = field(default_factory=Curve)
     reserved: Curve = field(default_factory=Curve)
@@ -127,6 +129,8 @@ class PoolHistory:
 
 @dataclass
 class ProcessHistory:
+    """All that was measured of one process."""
+
     pid: int
     command: str
     parent: int | None = None
@@ -140,7 +144,7 @@ class ProcessHistory:
     host: Curve = field(default_factory=Curve)  # its host RAM with theirs
     workers_host: Curve = field(default_factory=Curve)
     workers_retainers: dict[str, Retainer] = field(default_factory=dict)  # by path; the largest
-    lost: LostProcess | None = None  # itself or a worker: the kernel's victim, or else the last
+    lost: LostProcess | None = None  # it or a worker: the kernel's victim, else the last to exit
     traces: list[Trace] = field(default_factory=list)  # thinned as they age
     # Its outstanding native memory outside the pools, by kind and device.
     traced: dict[tuple[str, str], Curve] = field(default_factory=lambda: defaultdict(Curve))

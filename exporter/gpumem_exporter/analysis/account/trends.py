@@ -75,14 +75,15 @@ def host_trend(process: ProcessHistory) -> Trend | None:
 
 
 def _strongest(trends: Iterator[Trend]) -> Trend | None:
+    """Prefer growth, then any rise. Live bytes are favoured, as they name lines and variables."""
     return max(
         trends,
         key=lambda trend: (
             trend.grows,
             trend.finding.trend == "levelled_off" or bool(trend.rise.bytes),
-            trend.kind == "live" and not trend.grows and bool(trend.rise.bytes),  # it has lines
+            trend.kind == "live" and not trend.grows and bool(trend.rise.bytes),
             trend.kind == "live" and trend.finding.trend == "levelled_off",
-            trend.finding.seen_bytes * (2 if trend.kind == "live" else 1),  # it has variables
+            trend.finding.seen_bytes * (2 if trend.kind == "live" else 1),
             trend.seconds,
         ),
         default=None,

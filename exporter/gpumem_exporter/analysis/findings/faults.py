@@ -20,15 +20,20 @@ _Seen = tuple[float, Process, int | None]  # when a process was last on a GPU, a
 
 
 class _Event(msgspec.Struct):
+    """One Xid, which is settled once it is decided whom to blame."""
+
     seen_at: float
     xid: Xid
     tenants: tuple[Tenant, ...]  # the largest
-    suspects: list[Tenant]  # while it is still open who caused it; then the one who did, or none
+    suspects: list[Tenant]  # who may have caused it; once settled, the one who did, or none
     is_settled: bool = False
 
     @property
     def subject(self) -> object:
-        """An unsettled event replaces none, or a storm of them would never be reported."""
+        """The key under which a newer event replaces an older one.
+
+        An unsettled event replaces none, or a storm of them would never be reported.
+        """
         owners = frozenset(_groups(self.suspects))
         return self.xid.uuid, self.xid.xid, owners if self.is_settled else self.seen_at
 
@@ -41,6 +46,8 @@ class FaultHistory(msgspec.Struct):
 
 
 class Faults:
+    """Adds the faults and the lost GPUs to each snapshot."""
+
     def __init__(self, history: FaultHistory) -> None:
         self._history = history
         self._known: set[Xid] = set()
@@ -73,7 +80,7 @@ class Faults:
         )
 
     def _note_tenants(self, snapshot: Snapshot, now: float) -> None:
-        """A GPU whose processes can't be listed keeps its last tenants."""
+        """Note who is or just was on each GPU. A GPU that can't be listed keeps its tenants."""
         for gpu in {each.card.gpu for each in snapshot.devices if each.holdings is not None}:
             known = self._tenants.get(gpu, {}).items()
             departed = [
@@ -102,8 +109,8 @@ class Faults:
             for seen_at, process, size in self._tenants.get(xid.gpu, {}).values()
             if seen_at >= self._updated_at and process.owner.command not in DISPLAY_SERVERS
         ]
-        is_a_programs = xid_kind(xid.xid) == "application"
-        return _Event(now, xid, self._largest_tenants(xid.gpu), suspects if is_a_programs else [])
+        is_application = xid_kind(xid.xid) == "application"
+        return _Event(now, xid, self._largest_tenants(xid.gpu), suspects if is_application else [])
 
     def _settle(self, event: _Event, now: float) -> None:
         """Blame the owner that was alone on the GPU, or else the only one whose process left."""

@@ -23,6 +23,8 @@ _Keys = Mapping[int, ProcessKey]
 
 
 class _Clock(NamedTuple):
+    """When a condition began, and when it was last seen to hold."""
+
     since: float
     seen_at: float
 
@@ -156,7 +158,7 @@ class Findings:
         return tuple(allocations)
 
     def _accounts(self, snapshot: Snapshot, now: float) -> dict[str, tuple[str, str]]:
-        """Only an allocation names a job's account, so keep it for what the job leaves behind."""
+        """Return each job's account. Only its allocation names that, so keep it for leftovers."""
         history = self.history
         allocations = [given for device in snapshot.devices for given in device.allocations or ()]
         accounts = history.accounts | {

@@ -72,7 +72,7 @@ class Course(msgspec.Struct):
     # earlier one irrelevant.
     by_pace: dict[Pace, list[tuple[float, float]]] = {}
     is_at_limit: bool = False  # it can't grow, because it is out of memory
-    is_full: bool = False  # its memory is, as of the last sample
+    is_full: bool = False  # its memory was full at the last sample
     # These three are as of the last confirmation.
     bytes_per_second: float = 0
     is_in_pools: bool = False

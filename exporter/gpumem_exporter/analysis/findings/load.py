@@ -35,7 +35,7 @@ class FlatLoad(NamedTuple):
 
 
 class LoadHistory(msgspec.Struct):
-    """The last sample is always the latest reading. Earlier ones are thinned out."""
+    """A device's recent readings. The last is always the latest, and earlier ones are thinned."""
 
     samples: list[_Sample] = []
 
@@ -53,7 +53,7 @@ class LoadHistory(msgspec.Struct):
         return _mean(_known([each.free_bytes for each in self._last(_WINDOW_SECONDS)]))
 
     def least_unattributed_bytes(self) -> int | None:
-        """Single readings jump while processes allocate."""
+        """Return the least of five minutes: single readings jump while processes allocate."""
         sizes = (each.unattributed_bytes for each in self._last(_UNATTRIBUTED_SECONDS))
         return min((size for size in sizes if size is not None), default=None)
 

@@ -31,6 +31,8 @@ _SAME_SPIKE = 0.25  # a spike's size is in an alert's text, which changes only f
 
 
 class HeldLeak(msgspec.Struct):
+    """What is remembered of one leak from one snapshot to the next."""
+
     leak: Leak
     course: Course
     age_seconds: float = 0  # of its process
@@ -42,7 +44,7 @@ class _Holder(NamedTuple):
     key: str
     kind: HolderKind
     card: Card | None
-    process: Process  # of any worker, and nobody's for a device
+    process: Process  # for workers, any one of them; for a device, a placeholder
     holding: Holding
     free_bytes: int | None
     grows_in: CgroupPart | None = None
@@ -106,7 +108,7 @@ def _follow(
 
 
 def _without_members(leaks: list[Leak], snapshot: Snapshot) -> tuple[Leak, ...]:
-    """While a cgroup's leak is held, its processes' leaks add nothing, unless they alone page."""
+    """Drop the RAM leaks of processes whose whole cgroup leaks, unless only theirs would page."""
     wholes = {leak.tenant.owner: leak for leak in leaks if leak.kind == "cgroup"}
     covering = {
         pid: whole

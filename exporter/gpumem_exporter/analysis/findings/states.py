@@ -34,7 +34,7 @@ class ProcessStanding(NamedTuple):
     activity: Activity  # of the process, on all its GPUs
     activity_text: str
     idle_seconds: float | None  # if it is idle: since its last sign of life on any GPU
-    works_elsewhere: bool = False  # it is idle on this GPU only, and that time is this GPU's
+    works_elsewhere: bool = False  # it is idle only on this GPU, which `idle_seconds` is then about
 
     @property
     def seat(self) -> Seat:

@@ -32,7 +32,7 @@ def allocation_state(
 def find_waste(
     device: Device, on_device: Sequence[ProcessStanding], snapshot: Snapshot
 ) -> list[Waste]:
-    """A GPU that was given out is charged to those who were given it, and to nobody else."""
+    """Return who wastes a device. If a scheduler gave it out, only those who got it can."""
     if not device.allocations:
         return list(_split_by_memory(_share_of_card(device, snapshot), on_device))
     if not is_watched(device, snapshot):
@@ -59,7 +59,7 @@ def _split_by_memory(gpus: float, on_device: Sequence[ProcessStanding]) -> Itera
 
 
 def _state_of_all(own: Sequence[ProcessStanding]) -> WasteState | None:
-    """One owner's processes on a device take the state of the largest, unless any may work."""
+    """Return the state of an owner's largest process on a device, unless any may be at work."""
     others = [each.holding for each in own if each.state not in WASTEFUL]
     if not others:
         return cast(WasteState, max(own, key=_size).state)

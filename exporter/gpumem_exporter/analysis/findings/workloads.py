@@ -7,12 +7,7 @@ import msgspec
 
 from gpumem_exporter.model.growth import Recurrence
 from gpumem_exporter.model.hardware import Card
-from gpumem_exporter.model.snapshot import (
-    Owner,
-    Process,
-    Relapse,
-    Snapshot,
-)
+from gpumem_exporter.model.snapshot import Owner, Process, Relapse, Snapshot
 
 MemoryKind = Literal["gpu", "host"]
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+import msgspec
+
 from gpumem_exporter.model.growth import LEVELLED_OFF, STEADY, Finding
 
 from .climb import Climb, find_climb, rough_gain
@@ -215,13 +217,14 @@ class Detector:
     def dump(self) -> list[float]:
         """Return the detector's state, in the order that state files of version 1 store it."""
         growth = self._growth or ()
-        return [*self.history.dump(), *self._plateau.dump(), *growth]
+        return [*self.history.dump(), *msgspec.structs.astuple(self._plateau), *growth]
 
     def load(self, dumped: Iterable[float]) -> None:
         """Restore the state. Raises ValueError if the numbers are not from `dump`."""
         numbers = iter(dumped)
         self.history.load(numbers)
-        self._plateau.load(numbers)
+        gain, high, kept, largest_rise, rose_at, rose_to = islice(numbers, 6)
+        self._plateau = Plateau(gain, high, kept, largest_rise, rose_at, rose_to)
         if growth := list(islice(numbers, len(_Growth._fields))):
             if len(growth) < len(_Growth._fields) or not self.history.steps:
                 raise ValueError("the detector's state is truncated")

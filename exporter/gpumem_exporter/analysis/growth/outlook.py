@@ -150,7 +150,10 @@ class Holders:
         self._stairs.pop(holder, None)
 
     def _counted_twice(self, seen: Observation, growers: Mapping[Holder, Outlook]) -> list[Holder]:
-        """One leak has one holder: the processes if they explain it, or else their cgroup."""
+        """Return the growers to ignore, so that one leak has one holder.
+
+        If its processes explain a cgroup's growth, the cgroup is ignored. Otherwise they are.
+        """
         explained, self._explained, twice = self._explained, set(), []
         for cgroup in seen.members.keys() & growers.keys():
             seconds, members = growers[cgroup].finding.seconds, seen.members[cgroup]

@@ -22,7 +22,7 @@ class StackGrowth(NamedTuple):
 
     calls: int = 0
     bytes: int = 0
-    growing: bool = False  # it went on, unlike that of a stack that filled a pool and stopped
+    growing: bool = False  # the growth went on; a stack that fills a pool stops
     even_seconds: float = 0  # how long it has grown at an even pace until now; 0 if it has not
     even_rises: int = 0  # in that time; calls that come close together count once
 

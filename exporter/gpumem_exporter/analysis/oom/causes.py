@@ -314,7 +314,8 @@ class _Diagnosis:
         # The pools of CUDA graphs count as unused, but nothing else may use them.
         graphs = sum(each.bytes for each in self.keepers if each.reason == "cuda_graph")
         unused, room, leaked = max(0, self.reserved - self.live - graphs), self.room, self.leaked
-        spare = room - self.reserved + unused - self.request  # had the pool been in one piece
+        # What would be left after the request, if the pool's unused memory were in one piece.
+        spare = room - self.reserved + unused - self.request
         fragmented = (
             self.request > 0
             and spare >= 0

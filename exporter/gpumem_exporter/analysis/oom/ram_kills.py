@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from gpumem_exporter.analysis.fixes import HOST_ADVICE, PART_ADVICE, PART_NAMES, fix_for, name_of
+from gpumem_exporter.analysis.fixes import (
+    CGROUP_ADVICE,
+    CGROUP_NAMES,
+    HOST_ADVICE,
+    fix_for,
+    name_of,
+)
 from gpumem_exporter.model.endings import KILLED, Ending
 from gpumem_exporter.model.fullness import is_full
 from gpumem_exporter.model.retainers import Retainer
@@ -50,7 +56,7 @@ def explain_ram_kill(
         fewer = ["Use fewer loader workers, or a lower prefetch_factor."] if has_workers else []
         steps = (*fewer, "Load less at once, or give the job more RAM.")
         return Explanation("does_not_fit", why, steps, certain, memory="host", by_kernel=True)
-    where, fix = (f" in {PART_NAMES[part]}", PART_ADVICE[part]) if part else ("", HOST_ADVICE)
+    where, fix = (f" in {CGROUP_NAMES[part]}", CGROUP_ADVICE[part]) if part else ("", HOST_ADVICE)
     if retainers:
         where, fix = f", kept by {name_of(retainers[0])}", fix_for(retainers[0])
     why += f" It had leaked {size(leaked_bytes)}{where}."

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, get_args
 
 from gpumem_exporter.analysis.activity import MIN_IDLE_BYTES
 from gpumem_exporter.analysis.findings.leaks import PressingLeaks, would_page
-from gpumem_exporter.analysis.fixes import PART_ADVICE, describe, leak_advice
+from gpumem_exporter.analysis.fixes import CGROUP_ADVICE, describe, leak_advice
 from gpumem_exporter.model.hardware import Memory
 from gpumem_exporter.model.snapshot import (
     OTHER_PID,
@@ -112,7 +112,7 @@ class Holder(NamedTuple):
     def leak_remedy(self) -> str:
         """What to change in a process that grows. Empty for any other holder."""
         if self.row.leak and self.row.leak.grows_in:
-            return PART_ADVICE[self.row.leak.grows_in]
+            return CGROUP_ADVICE[self.row.leak.grows_in]
         if self.row.verdict != "growing" or not self.is_process:
             return ""
         holding = self.row.holding
@@ -156,7 +156,8 @@ class Issue(NamedTuple):
 
 def find_spaces(snapshot: Snapshot, now: float) -> list[Space]:
     """Return the node's memories, as they are at the Unix time `now`."""
-    gpus, leaks, deaths = judge(snapshot), PressingLeaks(snapshot), _recent_deaths(snapshot, now)
+    gpus, leaks = judge(snapshot), PressingLeaks(snapshot)
+    deaths = _last_hours_deaths(snapshot, now)
     idle_bytes: Counter[tuple[str, ...]] = Counter()
     for row in (row for gpu in gpus for row in gpu.rows if row.verdict == "idle"):
         idle_bytes[row.process.owner.worker_group] += row.holding.used_bytes or 0
@@ -199,7 +200,7 @@ def find_issues(snapshot: Snapshot, spaces: list[Space], now: float) -> list[Iss
 
 
 def _holder_issues(space: Space) -> Iterator[Issue]:
-    """The workers of one program share an issue, or they would crowd everything else out."""
+    """Yield one issue for all the workers of a program, which would crowd out everything else."""
     groups: dict[tuple[str, ...], list[Holder]] = {}
     for holder in space.holders:
         if holder.concern not in ("", "stalled"):
@@ -286,14 +287,14 @@ def _unused_issues(spaces: list[Space]) -> Iterator[Issue]:
         )
 
 
-def _recent_deaths(snapshot: Snapshot, now: float) -> list[Death]:
+def _last_hours_deaths(snapshot: Snapshot, now: float) -> list[Death]:
     oldest = now - _RECENT_DEATH_SECONDS / snapshot.speed
     return [death for death in reversed(snapshot.deaths) if death.time > oldest]
 
 
 def _death_issues(snapshot: Snapshot, now: float) -> Iterator[Issue]:
     """All recent out-of-memory exits share one issue, which names the latest."""
-    if deaths := _recent_deaths(snapshot, now):
+    if deaths := _last_hours_deaths(snapshot, now):
         death, *others = deaths
         age = duration((now - death.time) * snapshot.speed)
         what = f"{'' if death.certain else 'probably '}ran out of {death.memory} {age} ago"

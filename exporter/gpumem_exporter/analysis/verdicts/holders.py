@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from gpumem_exporter.analysis.findings.leaks import PressingLeaks
 from gpumem_exporter.analysis.findings.stalls import Sign, Stall
 from gpumem_exporter.analysis.findings.states import ProcessStanding, State, find_standings
-from gpumem_exporter.analysis.fixes import PART_NAMES, name_of, place
+from gpumem_exporter.analysis.fixes import CGROUP_NAMES, name_of, place
 from gpumem_exporter.model.growth import Outlook, Recurrence
 from gpumem_exporter.model.hardware import Card
 from gpumem_exporter.model.jobs import Job
@@ -24,14 +24,7 @@ from gpumem_exporter.model.snapshot import (
 )
 from gpumem_exporter.model.units import duration, size
 
-from .advice import (
-    FOR_A_WAITING_RANK,
-    Advice,
-    Adviser,
-    advise,
-    advise_for_cgroup,
-    find_openers,
-)
+from .advice import FOR_A_WAITING_RANK, Advice, Adviser, advise, advise_for_cgroup, find_openers
 from .wording import OUTSIDE_POOLS, describe_again, describe_earlier, describe_tenants, ordinal
 
 Verdict = Literal[
@@ -190,7 +183,7 @@ def judge_cgroups(snapshot: Snapshot) -> list[Row]:
         process = snapshot.processes.get(cgroup.owner.pid)
         if process and (detail := _describe_growth(cgroup.outlook, leak)):
             if part := leak.grows_in if leak else cgroup.grows_in:
-                detail += f", in {PART_NAMES[part]}"
+                detail += f", in {CGROUP_NAMES[part]}"
             if process.host_limit_bytes:
                 detail += f"; limit {size(process.host_limit_bytes)}"
             holding = Holding(cgroup.owner.pid, cgroup.held_bytes, outlook=cgroup.outlook)

@@ -3,14 +3,7 @@
 from collections.abc import Sequence
 
 from gpumem_exporter.model.growth import Recurrence
-from gpumem_exporter.model.snapshot import (
-    Death,
-    Fault,
-    FaultKind,
-    Owner,
-    Snapshot,
-    Tenant,
-)
+from gpumem_exporter.model.snapshot import Death, Fault, FaultKind, Owner, Snapshot, Tenant
 from gpumem_exporter.model.units import duration, size
 
 _ORDINALS = ("second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")

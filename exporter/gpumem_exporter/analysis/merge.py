@@ -128,7 +128,7 @@ def _process(new: Process, old: Process) -> Process:
     same_job = new.owner.job_id == job.owner.job_id
     both_name_it = bool(old.owner.job_id) and old.owner.job_id == job.owner.job_id
     running = old.job_running if both_name_it and job.job_running is None else job.job_running
-    keeps_old_reason = new.orphan_reason in (None, "parent_died")
+    keeps_old_reason = not new.is_certain_orphan
     return new._replace(
         owner=old.owner._replace(
             job_id=job.owner.job_id,

@@ -159,6 +159,11 @@ class Process(NamedTuple):
         has_named_itself = self.program == "python -c" and not command.startswith("python")
         return command if has_named_itself else self.program or command
 
+    @property
+    def is_certain_orphan(self) -> bool:
+        """A dead parent alone proves nothing: a job under nohup loses its parent too."""
+        return self.orphan_reason not in (None, "parent_died")
+
     def gpu_quota_bytes(self, total: int | None) -> int | None:
         """Return its quota on a device with `total` bytes, or None if it has none."""
         quota = self.gpu_quota or GpuQuota()

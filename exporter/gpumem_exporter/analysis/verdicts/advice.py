@@ -165,7 +165,7 @@ def _through_pod(process: Process) -> list[str]:
     inside = process.container_pid
     if not (owner.container and inside) or inside == 1 or ties.shares_container:
         return []
-    if process.orphan_reason not in (None, "parent_died"):
+    if process.is_certain_orphan:
         return []
     kill = _kill((inside, *ties.container_fork_pids), process)
     # Through a shell, since slim images have no `kill` but its built-in one.

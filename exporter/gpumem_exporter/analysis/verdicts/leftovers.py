@@ -205,15 +205,14 @@ def _with_witnesses(row: Row, scope: CheckScope, seen: Witnesses) -> _Judgement:
 def _from_the_node(row: Row, scope: CheckScope) -> _Judgement:
     """Judge a process from the snapshot alone."""
     process, info = row.process, row.process.info
-    is_orphan = process.orphan_reason not in (None, "parent_died")  # nohup loses its parent too
     if process.job_running is False:
-        return Outcome.LEFTOVERS, row.detail if is_orphan else "its job has ended"
+        return Outcome.LEFTOVERS, row.detail if process.is_certain_orphan else "its job has ended"
     if is_same_job_id(scope.ended_job, process.owner.job_id):
         return Outcome.LEFTOVERS, "its job is ending"
     # Even when stopped or orphaned: schedulers suspend jobs, and clean up when they end.
     if process.job_running and (info.job_verified or not scope.jobs_only):
         return _CLEAN
-    if is_orphan:
+    if process.is_certain_orphan:
         return Outcome.LEFTOVERS, row.detail
     if process.owner.job_id and process.job_running is None and info.scheduler == "slurm":
         return Outcome.CANNOT_TELL, "whether its job still runs can't be seen"

@@ -57,11 +57,11 @@ def _read(pid: int, name: str) -> str:
     return Path(f"/proc/{pid}/{name}").read_bytes().decode(errors="replace")
 
 
-def _read_short(pid: int, name: str) -> str:
+def _read_short(pid: int, name: str, size: int = 1024) -> str:
     """Read a small file in three system calls, not seven. Each scrape does so for each process."""
     file = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
     try:
-        return os.read(file, 65536).decode(errors="replace")
+        return os.read(file, size).decode(errors="replace")
     finally:
         os.close(file)
 
@@ -167,8 +167,9 @@ def cpu_use(pid: int, thread_ids: Collection[int] | None) -> CpuUse | None:
         for tid in thread_ids:
             with suppress(OSError):  # it has ended, or the kernel keeps no such figures
                 nanoseconds = int(_read_short(pid, f"task/{tid}/schedstat").split()[0])
-                if status := _NAME_AND_WAKE_UPS.match(_read_short(pid, f"task/{tid}/status")):
-                    threads[tid] = Thread(status[1], nanoseconds / 1e9, int(status[2]))
+                status = _read_short(pid, f"task/{tid}/status", size=65536)
+                if match := _NAME_AND_WAKE_UPS.match(status):
+                    threads[tid] = Thread(match[1], nanoseconds / 1e9, int(match[2]))
         # The clock that clock_getcpuclockid(3) gives, which Python lacks.
         return CpuUse(time.clock_gettime(~pid << 3 | _SCHEDULER_CLOCK), threads)
     except OSError:

@@ -109,7 +109,7 @@ groups:
 
       - record: instance:gpumem_blind:recent
         expr: |
-          max without (gpu, gpu_uuid) (max_over_time(gpumem_device_blind[5m])) == 1
+          present_over_time(gpumem_finding_blind_devices[5m])
           or ignoring (source) last_over_time(gpumem_source_success{source=~"driver_processes|process_memory"}[5m]) == 0
       # The nodes on which a finding would be seen, so that dashboards can tell "none" from "unknown".
       - record: instance:gpumem_watched:info

@@ -7,19 +7,19 @@ groups:
       # Each process that is not plainly at work: its memory, its state and its alert's text.
       - record: process:gpumem_finding_bytes:by_state
         expr: |
-          gpumem_finding_memory_bytes
+          max without (_program) (gpumem_finding_memory_bytes)
           + on (cluster, instance, gpu_uuid, pid) group_left (state, reason)
           0 * topk by (cluster, instance, gpu_uuid, pid) (1, gpumem_process_state_since_seconds)
       - record: process:gpumem_finding_bytes:by_state
         labels: {state: outside}
-        expr: gpumem_finding_memory_bytes and on (cluster, instance, gpu_uuid, pid) gpumem_process_outside_allocation
+        expr: |
+          max without (_program, _detail) (
+            gpumem_finding_memory_bytes and on (cluster, instance, gpu_uuid, pid) gpumem_process_outside_allocation
+          )
 
       # For accounting. Exempt processes count too.
       - record: process:gpumem_memory_bytes:by_state
-        expr: |
-          max without (_subject, _program, _container, _action, _detail) (
-            process:gpumem_finding_bytes:by_state{state!="outside"}
-          )
+        expr: max without (_subject, _action, _detail) (process:gpumem_finding_bytes:by_state{state!="outside"})
       - record: owner:gpumem_idle_bytes:sum
         expr: |
           sum without (gpu, gpu_uuid, pid, command, container, state, reason) (
@@ -78,12 +78,14 @@ groups:
           unless on (cluster, instance, pid) last_over_time(process:gpumem_idle_exempt_bytes:selected[10m])
 
       # An owner's idle processes on a node, added up. Without a pod or a batch job, that is a user's.
+      # Their subjects are cut before the process's name.
       - record: owner:gpumem_idle_bytes:latest
         expr: |
-          sum without (gpu, gpu_uuid, pid, command, container, _program, _container, _action, _detail) (
+          sum without (gpu, gpu_uuid, pid, command, container, _action) (label_replace(
             topk by (cluster, instance, gpu_uuid, pid) (1, process:gpumem_finding_bytes:latest{state="idle"})
-            unless on (cluster, instance, pid) last_over_time(process:gpumem_idle_exempt_bytes:selected[10m])
-          )
+            unless on (cluster, instance, pid) last_over_time(process:gpumem_idle_exempt_bytes:selected[10m]),
+            "_subject", "$1", "_subject", "(.*?): .*"
+          ))
       - record: owner:gpumem_idle_bytes:over_threshold
         expr: |
           owner:gpumem_idle_bytes:latest

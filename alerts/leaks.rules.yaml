@@ -14,7 +14,7 @@ groups:
 
       # The time left of each leak that alerts.
       - record: holder:gpumem_leak:held
-        expr: min without (_subject, _program, _container, _action, _detail) (holder:gpumem_leak:described)
+        expr: min without (_subject, _action, _detail) (holder:gpumem_leak:described)
 
       # 3 leaking, 2 growing, 1 levelled off. A steady holder has none.
       - record: holder:gpumem_verdict:code

@@ -16,16 +16,11 @@ groups:
             or gpumem_rank_spinning_power_ratio < scalar(max(fleet:gpumem_setting:effective{name="stall_power_ratio"}))
             unless on (cluster, instance, user, namespace, pod, job_id) owner:gpumem_setting:value{name="stall_power_ratio"}
           )
-          + on (cluster, instance, gpu_uuid, pid) group_left () max by (cluster, instance, gpu_uuid, pid) (gpumem_finding_memory_bytes)
+          + ignoring (_power_fell, _long) group_left () gpumem_rank_spinning_bytes
       # `_alone` marks a rank with no sign of life, on a GPU where nothing of its job spins.
       - record: rank:gpumem_memory_bytes:suspect
         labels: {_role: waiting}
-        expr: |
-          0 * (
-            (gpumem_rank_waiting == 1 or label_replace(gpumem_rank_waiting == 2, "_alone", "true", "", ""))
-            and on (cluster, _job) gpumem_rank_spinning_power_ratio
-          )
-          + on (cluster, instance, gpu_uuid, pid) group_left () max by (cluster, instance, gpu_uuid, pid) (gpumem_finding_memory_bytes)
+        expr: gpumem_rank_waiting_bytes and on (cluster, _job) gpumem_rank_spinning_power_ratio
       # A rank that draws more power than the threshold works too.
       - record: job:gpumem_working:suspect
         expr: |

@@ -2,6 +2,7 @@
 #
 # Labels that begin with an underscore bring the exporter's sentences. An alert sets them to "", which
 # drops them: a new sentence is then not a new alert. `topk` keeps one where two overlap.
+# Prometheus parses each label and annotation again for each alert, which is most of these rules' cost.
 # In vmalert a missing label is nil, which breaks a template. Hence `or ""`.
 groups:
   # A page must not wait for another group, so its steps are here. Keep them in this order.
@@ -59,8 +60,8 @@ groups:
       - record: holder:gpumem_leak:described
         expr: |
           0 * holder:gpumem_leak:due
-          - ignoring (severity, _subject, _program, _container, _action, _detail) group_left (_subject, _program, _container, _action, _detail)
-          topk without (_subject, _program, _container, _action, _detail) (
+          - ignoring (severity, _subject, _program, _action, _detail) group_left (_subject, _action, _detail)
+          topk without (_subject, _program, _action, _detail) (
             1,
             -gpumem_leak_time_left_seconds
             or -last_over_time(gpumem_leak_time_left_seconds[1h]) unless on (cluster, instance) gpumem_leak_time_left_seconds
@@ -68,16 +69,12 @@ groups:
 
       - alert: GPUMemoryLeak
         expr: |
-          topk without (_program, _action, _detail) (1, holder:gpumem_leak:described{severity="critical", kind=~"gpu|device"})
+          topk without (_subject, _action, _detail) (1, holder:gpumem_leak:described{severity="critical", kind=~"gpu|device"})
           unless on (cluster, instance, user, namespace, pod, job_id) holder:gpumem_leak:no_page
-        labels: &page {severity: critical, origin: gpumem, _subject: "", _program: "", _container: "", _action: "", _detail: ""}
+        labels: &page {severity: critical, origin: gpumem, _subject: "", _action: "", _detail: ""}
         annotations: &gpu_leak
           summary: &leak_summary >-
-            {{ with $labels._subject }}{{ . }}: {{ end -}}
-            {{ if eq $labels.kind "workers" }}workers are piling up
-            {{- else if $labels.pid }}{{ or $labels._program $labels.command "a process" }} (PID {{ $labels.pid }}) is leaking
-            {{- else if $labels.gpu }}An unknown process is leaking{{ else }}its processes are leaking{{ end }}
-            {{- if not $labels.gpu }} host RAM{{ end }} on {{ or $labels.node $labels.instance }}{{ with $labels.gpu }} GPU {{ . }}{{ end }}:
+            {{ $labels._subject }} on {{ or $labels.node $labels.instance }}{{ with $labels.gpu }} GPU {{ . }}{{ end }}:
             out of memory {{ if gt $value 0.0 }}in {{ $value | humanizeDuration | reReplaceAll "(d \\d+h|m) .*" "$1" }}{{ else }}now{{ end }}
           # The query names only labels that are set: a matcher for an empty one searches the whole fleet.
           description: &leak_figures >-
@@ -97,7 +94,6 @@ groups:
           owner: &owner >-
             user {{ or $labels.user "unknown" }}
             {{- with $labels.pod }}, pod {{ $labels.namespace }}/{{ . }}{{ end }}
-            {{- with $labels._container }}, container {{ . }}{{ end }}
             {{- with $labels.job_id }}, job {{ . }}{{ with $labels.job_name }} ({{ . }}){{ end }}{{ end }}
             {{- with $labels.account }}, account {{ . }}{{ end }}
           action: &action '{{ or $labels._action "" | reReplaceAll "{node}" (or $labels.node $labels.instance) }}'
@@ -107,7 +103,7 @@ groups:
 
       - alert: GPUMemoryLeakWorkers
         expr: |
-          topk without (_program, _action, _detail) (1, holder:gpumem_leak:described{severity="critical", kind="workers"})
+          topk without (_subject, _action, _detail) (1, holder:gpumem_leak:described{severity="critical", kind="workers"})
           unless on (cluster, instance, user, namespace, pod, job_id) holder:gpumem_leak:no_page
         labels: *page
         annotations: &workers_leak
@@ -121,7 +117,7 @@ groups:
 
       - alert: HostMemoryLeak
         expr: |
-          topk without (_program, _action, _detail) (1, holder:gpumem_leak:described{severity="critical", kind=~"host|cgroup"})
+          topk without (_subject, _action, _detail) (1, holder:gpumem_leak:described{severity="critical", kind=~"host|cgroup"})
           unless on (cluster, instance, user, namespace, pod, job_id) holder:gpumem_leak:no_page
         labels: *page
         annotations: &host_leak
@@ -138,27 +134,27 @@ groups:
       # The three pages as tickets, where leak_pages is 0.
       - alert: GPUMemoryLeak
         expr: |
-          topk without (_program, _action, _detail) (1, holder:gpumem_leak:described{severity="critical", kind=~"gpu|device"})
+          topk without (_subject, _action, _detail) (1, holder:gpumem_leak:described{severity="critical", kind=~"gpu|device"})
           and on (cluster, instance, user, namespace, pod, job_id) holder:gpumem_leak:no_page
-        labels: &ticket {severity: warning, origin: gpumem, _subject: "", _program: "", _container: "", _action: "", _detail: ""}
+        labels: &ticket {severity: warning, origin: gpumem, _subject: "", _action: "", _detail: ""}
         annotations: *gpu_leak
 
       - alert: GPUMemoryLeakWorkers
         expr: |
-          topk without (_program, _action, _detail) (1, holder:gpumem_leak:described{severity="critical", kind="workers"})
+          topk without (_subject, _action, _detail) (1, holder:gpumem_leak:described{severity="critical", kind="workers"})
           and on (cluster, instance, user, namespace, pod, job_id) holder:gpumem_leak:no_page
         labels: *ticket
         annotations: *workers_leak
 
       - alert: HostMemoryLeak
         expr: |
-          topk without (_program, _action, _detail) (1, holder:gpumem_leak:described{severity="critical", kind=~"host|cgroup"})
+          topk without (_subject, _action, _detail) (1, holder:gpumem_leak:described{severity="critical", kind=~"host|cgroup"})
           and on (cluster, instance, user, namespace, pod, job_id) holder:gpumem_leak:no_page
         labels: *ticket
         annotations: *host_leak
 
       - alert: GPUMemoryLeakSlow
-        expr: topk without (_program, _action, _detail) (1, holder:gpumem_leak:described{severity="warning", kind=~"gpu|device"})
+        expr: topk without (_subject, _action, _detail) (1, holder:gpumem_leak:described{severity="warning", kind=~"gpu|device"})
         labels: *ticket
         annotations:
           summary: *leak_summary
@@ -169,7 +165,7 @@ groups:
           runbook: runbooks.md#gpumemoryleakslow
 
       - alert: GPUMemoryLeakWorkersSlow
-        expr: topk without (_program, _action, _detail) (1, holder:gpumem_leak:described{severity="warning", kind="workers"})
+        expr: topk without (_subject, _action, _detail) (1, holder:gpumem_leak:described{severity="warning", kind="workers"})
         labels: *ticket
         annotations:
           summary: *leak_summary
@@ -180,7 +176,7 @@ groups:
           runbook: runbooks.md#gpumemoryleakworkersslow
 
       - alert: HostMemoryLeakSlow
-        expr: topk without (_program, _action, _detail) (1, holder:gpumem_leak:described{severity="warning", kind=~"host|cgroup"})
+        expr: topk without (_subject, _action, _detail) (1, holder:gpumem_leak:described{severity="warning", kind=~"host|cgroup"})
         labels: *ticket
         annotations:
           summary: *leak_summary
@@ -200,11 +196,11 @@ groups:
             unless on (cluster, instance, user, namespace, pod, job_id) owner:gpumem_setting:value{name="headroom_ratio"}
           )
         for: 15m
-        labels: *ticket
+        labels: {severity: warning, origin: gpumem, _subject: "", _program: "", _action: ""}
         annotations:
           summary: >-
-            {{ with $labels._subject }}{{ . }}: {{ end }}{{ or $labels._program $labels.command "a process" }} (PID {{ $labels.pid }})
-            grew, then levelled off, on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }}: {{ $value | humanizePercentage }} is free
+            {{ $labels._subject }} grew, then levelled off, on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }}:
+            {{ $value | humanizePercentage }} is free
           description: It is not leaking, but one larger input or one more process could fill the GPU.
           owner: *owner
           action: *action
@@ -221,11 +217,10 @@ groups:
             or last_over_time(gpumem_headroom_ratio{_steps="true"}[5m]) < scalar(max(fleet:gpumem_setting:effective{name="headroom_ratio"}))
             unless on (cluster, instance, user, namespace, pod, job_id) owner:gpumem_setting:value{name="headroom_ratio"}
           )
-        labels: {severity: warning, origin: gpumem, _subject: "", _program: "", _container: "", _action: "", _steps: ""}
+        labels: {severity: warning, origin: gpumem, _subject: "", _program: "", _action: "", _steps: ""}
         annotations:
           summary: >-
-            {{ with $labels._subject }}{{ . }}: {{ end }}{{ or $labels._program $labels.command "a process" }} (PID {{ $labels.pid }})
-            grows in equal steps on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }}: one more would fill it
+            {{ $labels._subject }} grows in equal steps on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }}: one more would fill it
           description: It has kept the memory of each step. That is a leak, unless a pool is still filling.
           owner: *owner
           action: *action
@@ -236,12 +231,11 @@ groups:
     interval: 1m
     rules:
       - alert: GPUOutOfMemory
-        expr: topk without (_program, _detail) (1, max_over_time(gpumem_out_of_memory_timestamp_seconds[5m])) > time() - 30 * 60
-        labels: *ticket
+        expr: topk without (_subject, _program, _detail) (1, max_over_time(gpumem_out_of_memory_timestamp_seconds[5m])) > time() - 30 * 60
+        labels: {severity: warning, origin: gpumem, _subject: "", _program: "", _detail: ""}
         annotations:
           summary: >-
-            {{ with $labels._subject }}{{ . }}: {{ end }}{{ or $labels._program $labels.command "a process" }}
-            {{- with $labels.pid }} (PID {{ . }}){{ end }} {{ if ne $labels.certain "true" }}probably {{ end }}ran out of
+            {{ $labels._subject }} {{ if ne $labels.certain "true" }}probably {{ end }}ran out of
             {{ if $labels.gpu }}memory{{ else }}host RAM{{ end }} on {{ or $labels.node $labels.instance }}{{ with $labels.gpu }} GPU {{ . }}{{ end }}
           description: "{{ $labels.why }}{{ with $labels._detail }} {{ . }}{{ end }}"
           owner: *owner
@@ -281,9 +275,8 @@ groups:
         labels: *ticket
         annotations:
           summary: &holder_summary >-
-            {{ with $labels._subject }}{{ . }}: {{ end }}{{ or $labels._program $labels.command "a process" }} (PID {{ $labels.pid }})
-            {{ if ne $labels.state "outside" }}is {{ $labels.state }} and {{ end }}holds {{ $value | humanize1024 }}B
-            on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }}{{ if eq $labels.state "outside" }}, which it was not given{{ end }}
+            {{ $labels._subject }} is {{ $labels.state }} and holds {{ humanize1024 $value }}B
+            on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }}
           description: "{{ $labels._detail }}"
           owner: *owner
           action: *action
@@ -293,7 +286,7 @@ groups:
       - alert: GPUStoppedHolder
         expr: topk by (cluster, instance, gpu_uuid, pid) (1, process:gpumem_finding_bytes:over_threshold{state="stopped"})
         for: 15m
-        labels: *ticket
+        labels: &holder_ticket {severity: warning, origin: gpumem, _subject: "", _action: ""}
         annotations:
           summary: *holder_summary
           description: >-
@@ -311,7 +304,7 @@ groups:
           topk by (cluster, instance, gpu_uuid, pid) (1, process:gpumem_finding_bytes:over_threshold{state="idle"})
           unless on (cluster, instance, gpu_uuid, pid) last_over_time(process:gpumem_stalled:seen[10m])
         for: 10m
-        labels: *ticket
+        labels: *holder_ticket
         annotations:
           summary: *holder_summary
           description: It has shown no sign of work for more than an hour.
@@ -347,9 +340,11 @@ groups:
           topk by (cluster, instance, gpu_uuid, pid) (1, process:gpumem_finding_bytes:over_threshold{state="outside"})
           unless on (cluster, instance, pid) last_over_time(process:gpumem_idle_exempt_bytes:selected[10m])
         for: 10m
-        labels: {severity: warning, origin: gpumem, state: "", _subject: "", _program: "", _container: "", _action: "", _detail: ""}
+        labels: {severity: warning, origin: gpumem, state: "", _subject: "", _action: ""}
         annotations:
-          summary: *holder_summary
+          summary: >-
+            {{ $labels._subject }} holds {{ humanize1024 $value }}B on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }},
+            which it was not given
           description: >-
             {{ with printf "gpumem_device_allocation_info{cluster=%q, instance=%q, gpu_uuid=%q}"
               (or $labels.cluster "") $labels.instance $labels.gpu_uuid | query -}}
@@ -372,7 +367,7 @@ groups:
             unless on (cluster, instance, user, namespace, pod, job_id) owner:gpumem_setting:value{name="unattributed_bytes"}
           )
         for: 30m
-        labels: *ticket
+        labels: *holder_ticket
         annotations:
           summary: >-
             {{ $value | humanize1024 }}B on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }} is charged to no process

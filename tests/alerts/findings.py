@@ -8,7 +8,11 @@ from tests.alerts.promtool import Evaluated, row
 GIB, HOUR = 2**30, 3600
 GPU = {"gpu": "0", "gpu_uuid": "GPU-0"}
 PROCESS = GPU | {"pid": "7", "command": "python"}
-TEXT = {"_subject": "User ann", "_program": "train.py", "_action": "Run `kill 7` on {node}."}
+TEXT = {
+    "_subject": "User ann: train.py (PID 7)",
+    "_program": "train.py",
+    "_action": "Run `kill 7` on {node}.",
+}
 
 
 def between(start, end, value=1):
@@ -39,7 +43,8 @@ class Node:
     def holder(self, state, size, pid="7", reason="", **labels):
         process = PROCESS | self.team | {"pid": pid} | labels
         self.add("process_memory_used_bytes", size, **process)
-        self.add("finding_memory_bytes", size, **process | TEXT)
+        subject = {"_subject": f"User ann: train.py (PID {pid})"}
+        self.add("finding_memory_bytes", size, **process | TEXT | subject)
         if state == "outside":
             return self.add("process_outside_allocation", **process)
         since = (lambda minute: size(minute) and 0) if callable(size) else 0
@@ -58,10 +63,9 @@ class Node:
         return self.add("allocation_unused_since_seconds", lambda m: 60 * m - seconds, **labels)
 
     def spinning(self, power_ratio):
-        rank = PROCESS | self.team
-        self.add("finding_memory_bytes", GIB, **rank)
-        signs = {"_job": self.name, "_power_fell": "true"}
-        return self.add("rank_spinning_power_ratio", power_ratio, **rank | signs)
+        rank = PROCESS | self.team | {"_job": self.name}
+        self.add("rank_spinning_bytes", GIB, **rank)
+        return self.add("rank_spinning_power_ratio", power_ratio, **rank, _power_fell="true")
 
     def rows(self, minutes):
         times, target = range(minutes + 1), {"job": "any", "instance": self.name}

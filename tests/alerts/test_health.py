@@ -58,9 +58,7 @@ CASES = [
     (Node("down", away=range(1, 99)), {"GPUMemExporterDown": (11, MINUTES)}),
     (Node("old").add("findings_version", None), {"GPUMemExporterOutdated": (5, MINUTES)}),
     (
-        source("blind", "driver_processes")
-        .add("device_blind", gpu="0")
-        .add("device_blind", gpu="1"),
+        source("blind", "driver_processes").add("finding_blind_devices", 2),
         {"GPUMemExporterBlind": (15, MINUTES)},
     ),
     (source("unlisted", "driver_processes"), {"GPUMemExporterBlind": (15, MINUTES)}),

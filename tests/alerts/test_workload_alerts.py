@@ -40,11 +40,12 @@ def of_a_team():
     def node(name):
         return Node(f"team-{name}", **TEAM)
 
+    text = {"_subject": "Job 77 of ann: train.py (PID 7) is leaking", "_detail": "At a:1."}
     death = PROCESS | JOB | {"certain": "true", "why": "It leaked.", "advice": "Fix it."}
     xid = GPU | JOB | {"xid": "31", "_class": "application", "_detail": "PID 7 was there."}
     return [
         *(
-            node(kind + pace).leak(HOUR, pace, kind, _subject="Job 77 of ann", _detail="At a:1.")
+            node(kind + pace).leak(HOUR, pace, kind, **text)
             for kind in ("gpu", "host", "workers")
             for pace in ("fast", "slow")
         ),
@@ -164,3 +165,5 @@ def test_a_page_gives_no_figure_as_current_that_is_not(played):
 def test_the_text_of_a_ticket(played):
     (said,) = played.annotations("GPUIdleHolder", 25, instance="idle")
     assert said["summary"] == "User ann: train.py (PID 7) is idle and holds 3GiB on idle GPU 0"
+    (said,) = played.annotations("GPUIdleJob", 25, instance="small")
+    assert said["summary"] == "User ann: small idle processes hold 2.2GiB together on small"

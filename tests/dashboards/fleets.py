@@ -110,7 +110,8 @@ def _setting(samples, metric, value, **where):
 
 
 def _blind(samples):
-    return _setting(_without(samples, *_OF_PROCESSES), "gpumem_device_blind", 1, gpu="7")
+    seen = _setting(_without(samples, *_OF_PROCESSES), "gpumem_device_blind", 1, gpu="7")
+    return [*seen, ("gpumem_finding_blind_devices", {}, 1)]
 
 
 def _no_driver(samples):

@@ -1,4 +1,4 @@
-"""The sentences that alerts take from the node, in the labels `_action` and `_detail`.
+"""The sentences that alerts take from the node, in the labels `_subject`, `_action`, `_detail`.
 
 Each change of a label is a new series, so no sentence has a figure that moves. The rules replace
 {node} with their name for the node.
@@ -32,12 +32,18 @@ from gpumem_exporter.model.units import size
 MAX_LENGTH = 1000
 _MAX_ADVICE_LENGTH = 600  # a command is never cut: `kill 1234` would become `kill 12`
 _SHOWN_NEIGHBOURS = 3
+_CONTAINER_ID_LENGTH = 12
 # Programs that keep no work in memory.
 _SERVERS = ("vllm", "VLLM::", "sglang", "tritonserver", "uvicorn", "gunicorn", "ollama")
 _TURN_ON_THE_PROBE = (
     "turn on the probe in the job, and confirmHolders in the chart, so that the exporter may "
     "read it."
 )
+_LEAKS_OF_GROUPS = {
+    "workers": "workers are piling up",
+    "device": "An unknown process is leaking",
+    "cgroup": "its processes are leaking host RAM",
+}
 _ORPHANS: dict[OrphanReason, str] = {
     "owner_dead": "It is dead, but a process that it forked keeps its memory.",
     "zombie": "Its main thread has exited, but other threads or children keep its memory.",
@@ -60,6 +66,27 @@ def subject(owner: Owner) -> str:
     # A bare uid says nothing about a pod.
     named = "" if owner.user.isdecimal() or owner.user == "root" else of_user
     return f"{kind} {owner.namespace}/{owner.workload or owner.pod}{named}"
+
+
+def process_subject(owner: Owner, program: str, container_id: str) -> str:
+    """Return the subject of an alert about one process: "Job 77 of ann: train.py (PID 7)"."""
+    names = ["PID other" if owner.pid == OTHER_PID else f"PID {owner.pid}"]
+    if container_id and not owner.pod:
+        names.append(f"container {container_id[:_CONTAINER_ID_LENGTH]}")
+    return _after_subject(owner, f"{program or owner.command or 'a process'} ({', '.join(names)})")
+
+
+def leak_subject(leak: Leak) -> str:
+    """Return a leak's summary, up to where it is: "Job 77 of ann: workers are piling up"."""
+    owner, program, container_id, _ = leak.tenant
+    if leak.kind in _LEAKS_OF_GROUPS:
+        return _after_subject(owner, _LEAKS_OF_GROUPS[leak.kind])
+    leaking = "is leaking host RAM" if leak.kind == "host" else "is leaking"
+    return f"{process_subject(owner, program, container_id)} {leaking}"
+
+
+def _after_subject(owner: Owner, text: str) -> str:
+    return ": ".join(filter(None, (subject(owner), text)))
 
 
 def leak_action(leak: Leak, advice: Advice | None, snapshot: Snapshot) -> str:

@@ -29,7 +29,7 @@ def find_events(snapshot: Snapshot) -> Iterator[PodEvent]:
 
 
 def _event(owner: Owner, reason: str, identity: str, text: str) -> PodEvent:
-    message = printable(f"{alert_text.subject(owner)}: {text}".strip())[: alert_text.MAX_LENGTH]
+    message = printable(text.strip())[: alert_text.MAX_LENGTH]
     return PodEvent(owner.namespace, owner.pod, reason, f"{owner.pid}/{identity}", message)
 
 
@@ -38,7 +38,8 @@ def _place(card: Card | None, snapshot: Snapshot) -> str:
 
 
 def _death(death: Death, snapshot: Snapshot) -> str:
-    who, probably = f"{death.name} (PID {death.owner.pid})", "" if death.certain else "probably "
+    who = alert_text.process_subject(death.owner, death.name, death.container_id)
+    probably = "" if death.certain else "probably "
     summary = f"{who} {probably}ran out of {death.memory} {_place(death.card, snapshot)}."
     why = "Other processes held what it needed." if death.cause == "neighbour" else death.why
     sentences = (summary, why, alert_text.death_detail(death, snapshot), death.advice)
@@ -46,9 +47,7 @@ def _death(death: Death, snapshot: Snapshot) -> str:
 
 
 def _leak(leak: Leak, snapshot: Snapshot) -> str:
-    groups = {"workers": "workers are piling up", "cgroup": "its processes are leaking"}
-    what = groups.get(leak.kind, f"{leak.tenant.program} (PID {leak.tenant.owner.pid}) is leaking")
-    where = ("" if leak.card else "host RAM ") + _place(leak.card, snapshot)
+    what, where = alert_text.leak_subject(leak), _place(leak.card, snapshot)
     when = f"in {_time_left(leak.seconds_left)}" if leak.seconds_left else "now"
     return f"{what} {where}: out of memory {when}. {alert_text.leak_detail(leak, {}, snapshot)}"
 

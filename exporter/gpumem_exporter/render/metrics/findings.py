@@ -35,7 +35,6 @@ from .readings import find_outlooks
 
 _VERSION = 1
 _LEAST_UNATTRIBUTED_BYTES = 64 * 2**20
-_CONTAINER_ID_LENGTH = 12
 
 
 @lru_cache(CACHED_LABELS)
@@ -61,8 +60,8 @@ def _subject(owner: Owner) -> Labels:
 
 @lru_cache(CACHED_LABELS)
 def _names(owner: Owner, program: str, container_id: str) -> Labels:
-    container = "" if owner.pod else container_id[:_CONTAINER_ID_LENGTH]
-    return _subject(owner) | labels_of(_program=program, _container=container)
+    subject = alert_text.process_subject(owner, program, container_id)
+    return _text(_subject=subject) | labels_of(_program=program)
 
 
 def _seat(standing: ProcessStanding, scrape: Scrape) -> Labels:
@@ -109,6 +108,11 @@ _node.metric(
     "node_memory_unattributed_bytes",
     "Memory of all the node's GPUs that is charged to no process.",
     lambda node: _sum(gpu.unattributed_bytes for gpu in node.devices),
+)
+_node.metric(
+    "finding_blind_devices",
+    "On how many of the node's devices the exporter can't see who uses the memory.",
+    lambda node: sum(bool(gpu.blind) for gpu in node.devices) or None,
 )
 
 
@@ -165,9 +169,10 @@ def _leaks(scrape: Scrape) -> Labelled[float]:
     snapshot = scrape.snapshot
     largest = alert_text.largest_pids(snapshot) if snapshot.leaks else {}
     for leak in snapshot.leaks:
-        owner, program, container_id, _ = leak.tenant
-        text = _names(owner, program, container_id) | _text(
-            _action=alert_text.leak_action(leak, scrape.advice.get(owner.pid), snapshot),
+        advice = scrape.advice.get(leak.tenant.owner.pid)
+        text = labels_of(_program=leak.tenant.program) | _text(
+            _subject=alert_text.leak_subject(leak),
+            _action=alert_text.leak_action(leak, advice, snapshot),
             _detail=alert_text.leak_detail(leak, largest, snapshot),
         )
         yield _leak_labels(leak, snapshot) | text, leak.seconds_left / snapshot.speed
@@ -303,14 +308,13 @@ class _Noted(NamedTuple):
 @Subjects
 def _noted(scrape: Scrape) -> Labelled[_Noted]:
     for each in (each for on_device in scrape.standings for each in on_device):
-        holding = each.holding
-        if each.state or holding.spin or waits(holding) or holding.outside_allocation:
+        if each.state or each.holding.outside_allocation:
             yield _seat(each, scrape), _Noted(each, scrape)
 
 
 _noted.metric(
     "finding_memory_bytes",
-    "GPU memory of a process that has a state, spins, waits, or is outside its allocation.",
+    "GPU memory of a process that has a state, or is outside its allocation.",
     lambda noted: noted.standing.holding.used_bytes,
     _Noted.text,
 )
@@ -367,9 +371,15 @@ _ranks.metric(
     _Rank.signs,
 )
 _ranks.metric(
-    "rank_waiting",
-    "1 if a process did no work on the GPU for ten minutes, 2 if it is lifeless where none spins.",
-    lambda rank: None if rank.standing.holding.spin else 2 if rank.is_lifeless else 1,
+    "rank_spinning_bytes",
+    "GPU memory of a process that spins.",
+    lambda rank: rank.standing.holding.used_bytes if rank.standing.holding.spin else None,
+)
+_ranks.metric(
+    "rank_waiting_bytes",
+    "GPU memory of a process that has done no work there for ten minutes.",
+    lambda rank: None if rank.standing.holding.spin else rank.standing.holding.used_bytes,
+    lambda rank: {"_alone": "true"} if rank.is_lifeless else {},
 )
 
 

@@ -111,6 +111,7 @@ def test_the_metrics_reference_is_true(simulation):
     full = full._replace(location=Location("node", "monitoring", "exporter"))
     full = full._replace(cgroups=(Cgroup("id", everything.owner, (7,), 2, 1),))
     unseen = holding_alone(Process(Owner(7)))
+    unseen = unseen._replace(devices=(unseen.devices[0]._replace(blind=True),))
     served = {}
     for snapshot in (full, unseen, simulation[-1], with_every_finding(everything)):
         for sample in Scrape(metrics.render(snapshot)).samples:

@@ -1,6 +1,7 @@
 """Leaks over hours and days, under the conditions of a real fleet."""
 
 import random
+from collections import defaultdict
 
 import pytest
 
@@ -302,11 +303,13 @@ def test_time_left_counts_steadily_to_where_the_peaks_fail(days):
 @pytest.mark.parametrize("period", ["hours", "days"])
 def test_backtest_raises_the_same_alerts_as_the_rules(request, period):
     timeline = request.getfixturevalue(period)
-    # It knows no GPU without memory of its own, takes a series whose labels change for a new
-    # process, and judges nothing during a gap.
-    unlike = {"unified", "named-late", "pool-down-during-the-page"}
-    for name in timeline.nodes.keys() - unlike:
+    for name in timeline.nodes:
         alerts = replay(timeline.nodes[name].moments(), load_thresholds(None, ()))
-        replayed = {(it.alertname, dict(it.labels).get("pid")): it.starts_at / 60 for it in alerts}
-        live = {alert: minutes[0] for alert, minutes in timeline[name].items()}
-        assert replayed == pytest.approx(live, abs=2), name
+        replayed = defaultdict(list)
+        for alert in alerts:
+            replayed[alert.alertname, dict(alert.labels).get("pid")].append(alert.starts_at / 60)
+        live = {
+            alert: pytest.approx([minute for minute in minutes if minute - 1 not in minutes], abs=2)
+            for alert, minutes in timeline[name].items()
+        }
+        assert replayed == live, name

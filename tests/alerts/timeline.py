@@ -94,10 +94,13 @@ class Node:
                 return tuple(sorted(metrics.definition.owner_labels(processes[pid].owner).items()))
 
             held = {owner(each.pid): each.used_bytes for each in device.holdings}
-            held[()] = device.memory.used - sum(held.values())
-            total, free = device.memory.total, device.memory.free
-            quotas = {owner(pid): it.gpu_quota_bytes(total) for pid, it in processes.items()}
-            yield Moment(second, "gpu", (), total, free, held, quota_bytes=quotas)
+            if device.memory:
+                held[()] = device.memory.used - sum(held.values())
+                total, free = device.memory.total, device.memory.free
+                quotas = {owner(pid): it.gpu_quota_bytes(total) for pid, it in processes.items()}
+                yield Moment(second, "gpu", (), total, free, held, quota_bytes=quotas)
+            else:
+                yield Moment(second, "gpu", (), *snapshot.host_memory, held, shares_ram=True)
             ram = {owner(pid): it for pid, it in processes.items() if it.host_memory_bytes}
             yield Moment(
                 second,

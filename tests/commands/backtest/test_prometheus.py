@@ -50,6 +50,12 @@ def series():
     bare = 'cluster="bare",gpu="0"'  # with the UUID and most of the device's series dropped
     yield f"gpumem_device_memory_total_bytes{{{bare}}}", dict.fromkeys(MINUTES, 900 * MIB)
     yield f'gpumem_process_memory_used_bytes{{{bare},pid="5"}}', dict.fromkeys(MINUTES, 80 * MIB)
+    node = 'cluster="gb10",instance="n4"'  # its GPU has no memory of its own
+    gpu = f'{node},gpu="0",gpu_uuid="GPU-u"'
+    yield f"gpumem_device_up{{{gpu}}}", dict.fromkeys(MINUTES, 1)
+    yield f'gpumem_process_memory_used_bytes{{{gpu},pid="6"}}', dict.fromkeys(MINUTES, 70 * MIB)
+    for name, mib in (("total", 128000), ("available", 50000)):
+        yield f"gpumem_host_memory_{name}_bytes{{{node}}}", dict.fromkeys(MINUTES, mib * MIB)
     nvitop = 'hostname="n3",index="1",devicename="X",uuid="GPU-t"'
     for name, mib in (("total", 1000), ("used", 600), ("free", 390)):
         yield f"gpu_memory_{name}_MiB{{{nvitop}}}", dict.fromkeys(MINUTES, mib)
@@ -128,6 +134,15 @@ def test_a_server_that_keeps_few_series_and_labels(url):
     assert len(moments) == 40
     assert in_mib(moments[0].held_bytes) == {(("pid", "5"),): 80}
     assert (moments[0].total_bytes, moments[0].free_bytes) == (900 * MIB, None)
+
+
+def test_a_gpu_with_no_memory_of_its_own_draws_on_the_nodes_ram(url):
+    moments, summary = read(url, selector='cluster=~"gb10|east"')
+    shared = [moment for moment in moments if moment.shares_ram]
+    assert [dict(moment.memory)["gpu_uuid"] for moment in shared] == ["GPU-u"] * 40
+    assert in_mib(shared[0].held_bytes) == {(("pid", "6"),): 70}
+    assert (shared[0].total_bytes, shared[0].free_bytes) == (128000 * MIB, 50000 * MIB)
+    assert summary.skipped == 0
 
 
 def test_a_selector_narrows_it(url):

@@ -144,6 +144,12 @@ class Holders:
             self.free_ram[name] = History(self.step_seconds, _FREE_LEVELS)
         return self.free_ram[name]
 
+    def rename(self, old: Hashable, new: Hashable) -> None:
+        """Move a holder's detectors of every kind to another key."""
+        for kind, _ in [holder for holder in self.detectors if holder[1] == old]:
+            self.detectors[kind, new] = self.detectors[kind, old]
+            self.forget((kind, old))
+
     def forget(self, holder: tuple[str, Hashable]) -> None:
         del self.detectors[holder]
         self._seen_at.pop(holder, None)

@@ -51,6 +51,11 @@ _OUR_GPU = {
     "gpumem_process_memory_quota_bytes": "quota",
     **{f"gpumem_process_{meaning}_bytes": meaning for meaning in POOL_MEANINGS},
 }
+# What stands for the sizes of a GPU that has no memory of its own, such as a GB10.
+SHARED_RAM = {
+    "gpumem_host_memory_total_bytes": "ram_total",
+    "gpumem_host_memory_available_bytes": "ram_free",
+}
 _OUR_HOST = {
     "gpumem_host_memory_total_bytes": "total",
     "gpumem_host_memory_available_bytes": "free",

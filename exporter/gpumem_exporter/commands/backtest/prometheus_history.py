@@ -10,7 +10,7 @@ from gpumem_exporter.model.pools import Pool
 from gpumem_exporter.prometheus.api import Prometheus, Series, TooLarge
 from gpumem_exporter.prometheus.promql import one_of, select
 
-from .exporters import METRICS, OURS, OWNER_LABELS, POOL_MEANINGS, MetricSet, our_labels
+from .exporters import METRICS, OURS, OWNER_LABELS, POOL_MEANINGS, SHARED_RAM, MetricSet, our_labels
 from .progress import progress_bar
 from .records import Labels, Moment
 from .sizes import MIB
@@ -116,14 +116,33 @@ class PrometheusHistory:
             raise UsageError(f"{refusal}, even for one GPU or node at one time")
 
     def _fetch(self, metrics: MetricSet, keys: list[str], first: int, steps: int) -> _Page:
-        matcher = one_of(metrics.key_label, keys)
-        start, end, step = (n * self._step_ms / 1000 for n in (first, first + steps - 1, 1))
-        page = {}
-        for name in metrics.meanings:
-            # A plain selector would repeat the last sample for five minutes into a gap.
-            query = f"last_over_time({select(name, self._selector, matcher)}[{self._step_ms}ms])"
-            page[name] = self._server.query_range(query, start, end, step)
+        times = [n * self._step_ms / 1000 for n in (first, first + steps - 1, 1)]
+        page = {
+            name: self._server.query_range(self._last(name, metrics.key_label, keys), *times)
+            for name in metrics.meanings
+        }
+        if processes := _on_gpus_without_memory(page):
+            uuids = {labels.get("gpu_uuid", "") for labels in processes}
+            instances = {labels.get("instance", "") for labels in processes}
+            gpus = self._last("gpumem_device_up", "gpu_uuid", uuids)
+            for name in SHARED_RAM:
+                ram = self._last(name, "instance", instances)
+                query = f"({gpus} == 1) * ignoring (gpu, gpu_uuid) group_left () {ram}"
+                page[name] = self._server.query_range(query, *times)
         return page
+
+    def _last(self, metric: str, label: str, values: Collection[str]) -> str:
+        """A plain selector would repeat the last sample for five minutes into a gap."""
+        selector = select(metric, self._selector, one_of(label, sorted(values)))
+        return f"last_over_time({selector}[{self._step_ms}ms])"
+
+
+def _on_gpus_without_memory(page: _Page) -> list[dict[str, str]]:
+    """Return the labels of our processes whose GPU gives no sizes of its own."""
+    sizes = (page[name] for name in page if name.startswith("gpumem_device_memory_"))
+    with_memory = {series.labels.get("gpu_uuid") for each in sizes for series in each}
+    processes = (series.labels for series in page.get("gpumem_process_memory_used_bytes", ()))
+    return [labels for labels in processes if labels.get("gpu_uuid") not in with_memory]
 
 
 @dataclass(slots=True)
@@ -143,17 +162,20 @@ def _join(exporter: str, metrics: MetricSet, page: _Page, summary: Summary) -> I
     steps: dict[Labels, dict[float, _Step]] = {}
     by_key: dict[str | None, list[Labels]] = defaultdict(list)
     key_label = "gpu_uuid" if metrics.kind == "gpu" else "instance"
+    meaning_of = SHARED_RAM | metrics.meanings
 
     def series_of(meanings: Collection[str]) -> Iterator[tuple[str, dict[str, str], _Samples]]:
-        for name in (name for name in page if metrics.meanings[name] in meanings):
+        for name in (name for name in page if meaning_of[name] in meanings):
             unit = 1 if name.lower().endswith("_bytes") else MIB
             for labels, samples in page[name]:
                 sizes = [(time, int(n * unit)) for time, n in samples if 0 <= n * unit < _MAX_BYTES]
                 summary.rows += len(sizes)
                 _skip(summary, len(samples) - len(sizes), "that are no possible size")
-                yield metrics.meanings[name], our_labels(exporter, labels), sizes
+                yield meaning_of[name], our_labels(exporter, labels), sizes
 
-    for meaning, labels, sizes in series_of(("total", "used", "free", "reserved")):
+    for meaning, labels, sizes in series_of(
+        ("total", "used", "free", "reserved", *SHARED_RAM.values())
+    ):
         owner = tuple(sorted(pair for pair in labels.items() if pair[0] in OWNER_LABELS))
         memory = tuple(sorted(labels.items() - set(owner)))
         if memory not in steps:
@@ -207,6 +229,8 @@ def _moment(time: float, metrics: MetricSet, memory: Labels, step: _Step) -> Mom
         pods = {}
     if total is None and used is not None and free is not None:
         total = used + free + step.sizes.get("reserved", 0)
+    if shares_ram := total is None and free is None:
+        free, total = step.sizes.get("ram_free"), step.sizes.get("ram_total")
     if total is None and free is None:
         return None
     # The exporter sums its smallest processes as pid="other", which is nobody's leak.
@@ -221,7 +245,9 @@ def _moment(time: float, metrics: MetricSet, memory: Labels, step: _Step) -> Mom
         live, reserved, limit = map(sizes.get, POOL_MEANINGS)
         if live is not None:
             pools[owner].append(Pool(framework, 0, "", live, live, live, reserved, limit))
-    return Moment(time, metrics.kind, memory, total, free, held, step.headroom, step.quota, pools)
+    return Moment(
+        time, metrics.kind, memory, total, free, held, step.headroom, step.quota, pools, shares_ram
+    )
 
 
 def _skip(summary: Summary, count: int, which: str) -> None:

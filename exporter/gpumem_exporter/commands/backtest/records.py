@@ -28,6 +28,7 @@ class Moment(msgspec.Struct, frozen=True):
     headroom_bytes: Mapping[Labels, int] = {}  # what is left under a holder's own limit
     quota_bytes: Mapping[Labels, int] = {}  # what a holder's container may take of the GPU
     pools: Mapping[Labels, Sequence[Pool]] = {}  # from a holder's probe
+    shares_ram: bool = False  # a GPU with no memory of its own: the total and free are the node's
 
 
 class ReplayedAlert(msgspec.Struct, kw_only=True):

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, cast
 
+import msgspec
+
 from gpumem_exporter.analysis.findings.leaks import (
     HOLD_SECONDS,
     PAGE_NAMES,
@@ -88,6 +90,13 @@ def _identify(kind: str, owner: Labels) -> tuple[Holder, Holder | None]:
     return ("host" if kind == "host" else "gpu", owner), ("workers", job) if job else None
 
 
+@lru_cache(maxsize=2**16)
+def _process(owner: Labels) -> Labels:
+    """Return the labels that tell a process from others in its memory, or none if it is none."""
+    own = tuple(pair for pair in owner if pair[0] in ("pid", "command"))
+    return own if "pid" in dict(own) else ()
+
+
 def _owner(holder: Holder) -> Labels:
     return cast(Labels, holder[1])
 
@@ -124,6 +133,7 @@ class _Memory:
         self._filling: dict[Holder, _Filling] = {}
         self._holders = Holders()
         self._time = 0.0
+        self._owners: set[Labels] = set()  # of the previous moment
         self.alerts: list[ReplayedAlert] = []
         self._courses: dict[Holder, Course] = {}
         self._firing: dict[tuple[str, Holder], _Firing] = {}  # by the alert's name and holder
@@ -135,10 +145,13 @@ class _Memory:
             free = max(0, moment.total_bytes - sum(moment.held_bytes.values()))
         if self._filling:
             self._note_exits(moment)
+        if self._owners != moment.held_bytes.keys():
+            self._follow_renamed(moment)
         outlooks = self._observe(moment, free)
+        if not (unbroken := moment.time - self._time <= _GONE_SECONDS):
+            self._fire_in_gap(moment)
         if self._firing:
             self._end_alerts(moment.time, outlooks)
-        unbroken = moment.time - self._time <= _GONE_SECONDS
         short_since, self._short_since = self._short_since if unbroken else {}, {}
         self._time, filling, self._filling = moment.time, self._filling, {}
         for holder, outlook in outlooks.items():
@@ -160,6 +173,22 @@ class _Memory:
         self._outlooks = outlooks
         if self._firing:
             self._note_running_out(moment, free)
+
+    def _follow_renamed(self, moment: Moment) -> None:
+        """Keep the history of a process whose labels changed, as when its pod's name came late."""
+        before, self._owners = self._owners, set(moment.held_bytes)
+        present = {_process(owner): owner for owner in self._owners}
+        for old in before - self._owners:
+            if (process := _process(old)) and process in present:
+                self._holders.rename(old, present[process])
+
+    def _fire_in_gap(self, moment: Moment) -> None:
+        """The rules keep a finding for five minutes of a gap, which may complete its wait."""
+        for holder, since in self._short_since.items():
+            due = since + _HEADROOM_FOR_SECONDS
+            if (hold := self._time + _GONE_SECONDS - due) > 0 and due > self._time:
+                then = msgspec.structs.replace(moment, time=due)
+                self._fire(_HEADROOM, "warning", holder, self._outlooks[holder], then, hold)
 
     def _is_filling(self, holder: Holder, outlook: Outlook) -> bool:
         before, held = self._outlooks.get(holder), outlook.held_bytes
@@ -207,7 +236,8 @@ class _Memory:
         shared: tuple[Limit, ...] = ()
         if free is not None:
             total = moment.total_bytes or 0
-            shared = (Limit.of("", free, total, True) if is_ram else Limit.of_gpu("", free, total),)
+            in_ram = is_ram or moment.shares_ram
+            shared = (Limit.of("", free, total, True) if in_ram else Limit.of_gpu("", free, total),)
         seen = Observation(moment.time)
         jobs: dict[Holder, list[Labels]] = {}
         for owner, size in moment.held_bytes.items():

@@ -1,5 +1,5 @@
-# docs/kubernetes.md explains these. examples/ has what the GPU Operator, GKE and a plain device
-# plugin need.
+# Every value, with its default. docs/kubernetes.md groups them, and examples/ has what the GPU
+# Operator, GKE and a plain device plugin need.
 
 image:
   # No image is published: build the Dockerfile, push it, and name it here.

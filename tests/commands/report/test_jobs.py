@@ -172,6 +172,16 @@ def add_partly_used_jobs(past):
     node.run(job(57), 7, 0, (10, 290), 10)
     node.waste(job(57), [1], (10, 290))
 
+    node = Node(past, "found-just-now", since=280)
+    node.give(job(58), [0, 1], (10, 300))
+    node.run(job(58), 7, 0, (10, 300), 10)
+    node.waste(job(58), [1], (10, 300))
+
+    node, pod = Node(past, "cpu", simulated=True), {"namespace": "ml", "pod": "cpu", "pid": 8}
+    node.gauge("process_host_memory_bytes", 20 * GIB, (10, 300), **pod)
+    node.rule("holder:gpumem_leak:held", 900, (200, 300), **pod, kind="host", severity="critical")
+    node.out_of_memory(pod | {"pid": 7}, 100.2, cause="host_ram")
+
     node = Node(past, "old", findings=False)
     node.give(job(54), [0, 1], TWO_HOURS)
     node.run(job(54), 7, 0, TWO_HOURS, 10, busy=0)
@@ -300,6 +310,19 @@ def test_a_gpu_that_was_unused_in_all_the_time_seen_gets_cautious_advice(runs):
     [run] = runs(57)
     assert states(run) == ["used", "unused"]
     assert run["advice"].startswith("See why it hardly used 1 of its GPUs in the time seen")
+
+
+def test_the_nodes_finding_counts_from_before_prometheus_has_data(runs, report):
+    assert states(runs(58)[0]) == ["used", "unused"]
+    assert "unused in the time seen." in report("--job", 58).text
+
+
+def test_a_watched_pod_with_no_gpu_runs_on_after_one_of_its_processes_was_killed(report):
+    data = report("--pod", "ml/cpu", "--json").data
+    [run] = data["runs"]
+    assert (data["simulated"], run["growth"]["verdict"]) == (True, "leak")
+    assert (run["last_seen_at"], run["host_peak_bytes"]) == (pytest.approx(unix(300)), 20 * GIB)
+    assert (run["state"], len(run["out_of_memory"])) == ("running", 1)
 
 
 def test_the_hour_before_a_finding_of_idleness_counts(runs):

@@ -1,5 +1,6 @@
 """How a run used each of its GPUs: the node's findings and counters, summed over the run."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -33,6 +34,10 @@ def add_activity(scope: QueryScope) -> None:
         scrape = scope.scrape_seconds_by_node.get(node.name, scope.scrape_seconds)
         node.gpu(labels).wasted_seconds[labels["state"]] = count * scrape
     with_findings, every = scrapes("gpumem_findings_version"), scrapes("gpumem_up")
+    unused_since = {
+        node.gpu(labels): since
+        for _, node, labels, since in scope.latest("gpumem_allocation_unused_since_seconds")
+    }
     for node, gpu in scope.gpus():
         judged = node.seen_seconds * with_findings.get(node.name, 0) / every.get(node.name, 1)
         whole = node.seen_seconds + sum(gap.seconds for gap in node.gaps)
@@ -41,7 +46,8 @@ def add_activity(scope: QueryScope) -> None:
         if not judged or not _was_mostly_wasted(gpu, judged):
             has_worked = judged or (gpu.busy_ratio or 0) >= _HARDLY_BUSY
             gpu.state = "used" if gpu.pids and has_worked else "unknown"
-        elif judged >= needed:
+        # The node's own finding counts too: it may have begun before Prometheus has data.
+        elif judged >= needed or node.span.end - unused_since.get(gpu, math.inf) >= IDLE_SECONDS:
             is_unused = gpu.wasted_seconds.get("unused") == max(gpu.wasted_seconds.values())
             gpu.state = "unused" if is_unused else "idle"
 

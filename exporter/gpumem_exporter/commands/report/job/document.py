@@ -316,7 +316,8 @@ def _gpus(run: Run) -> str:
     hours = [f"{amount(hours)} {state}" for state, hours in run.wasted_gpu_hours.items()]
     if run.gpu_hours is not None:
         hours.insert(0, f"{amount(run.gpu_hours)} given")
-    return text + (f" GPU-hours: {', '.join(hours)}." if hours else "")
+    seen = " in the time seen" if run.gaps and run.wasted_gpu_hours else ""
+    return text + (f" GPU-hours: {', '.join(hours)}{seen}." if hours else "")
 
 
 def _with_marks(text: str, marks: dict[str, bool]) -> str:
@@ -363,12 +364,16 @@ def _peaks(run: Run) -> str:
     return text
 
 
+def _process(run: Run) -> str:
+    return "GPU process" if run.gpus else "watched process"
+
+
 def _host(run: Run) -> str:
     if not (node := run.host):
         return "Unknown."
     limit = f", with a limit of {size(node.host_limit_bytes)}" if node.host_limit_bytes else ""
     where = f" on {node.name}" if len(run.nodes) > 1 else ""
-    return f"{size(node.host_peak_bytes)} at most in its GPU processes{where}{limit}."
+    return f"{size(node.host_peak_bytes)} at most in its {_process(run)}es{where}{limit}."
 
 
 def _growth(run: Run) -> str:
@@ -421,7 +426,7 @@ def _xids(run: Run, clock: Clock) -> str:
 
 def _ending(run: Run, clock: Clock) -> str:
     """Say what was seen around the end of a run. Prometheus has no exit status."""
-    over = "Ended" if run.has_allocations else "Its last GPU process ended"
+    over = "Ended" if run.has_allocations else f"Its last {_process(run)} ended"
     end = clock.at(run.span.end)
     if run.went_on:
         endings = {"running": " It is running now.", "ended": " It has ended since."}

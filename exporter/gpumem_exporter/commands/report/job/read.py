@@ -57,7 +57,9 @@ def _add_events(scope: QueryScope) -> None:
     found = scope.archive.minutes(waste, scope.span, scope.by("state"))
     for run, _, labels, minutes in scope.each(found):
         run.wasted_minutes.append((labels.get("state", ""), minutes))
-    demo = scope.archive.highest(scope.of_nodes("gpumem_simulated"), scope.last_minutes)
+    demo = scope.archive.highest(
+        scope.of_nodes("gpumem_simulated"), Span(scope.last_minutes.start, end)
+    )
     if any(value for _, value in demo):
         for run, _ in scope.parts:
             run.simulated = True

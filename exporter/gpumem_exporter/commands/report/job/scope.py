@@ -211,6 +211,8 @@ def _running(scope: QueryScope, at: float) -> dict[Run, set[str]]:
     if at > scope.archive.until:  # a later run may have the same name
         started += f" and {start} <= {scope.archive.until}"
     process = f"timestamp({scope.of_runs('gpumem_process_memory_used_bytes')})"
+    if all(list(node.process_spans) == [""] for _, node in scope.parts):  # they are on no GPU
+        process = f"({process} or timestamp({scope.of_runs('gpumem_process_host_memory_bytes')}))"
     orphans = scope.of_runs("gpumem_process_orphaned", 'reason!="parent_died"')
     for by_allocation, seen in (
         (True, started),

@@ -28,6 +28,12 @@ MAX_TASKS = 2000
 _NAMES_A_QUERY = 200
 _ALLOCATION_START = "gpumem_allocation_start_time_seconds"
 _PROCESS_START = "gpumem_process_start_time_seconds"
+# No start time is known where the exporter can't read /proc, or for a watched process with no GPU.
+_WITHOUT_START_TIMES = (
+    "gpumem_device_allocation_info",
+    "gpumem_process_memory_used_bytes",
+    "gpumem_process_host_memory_bytes",
+)
 _ARRAY_LABELS = ("array_job_id", "array_task_id")
 # A step, as sacct and squeue print it, stands for its job.
 _STEP = re.compile(r"(\d+(?:_\d+)?)\.(?:\d+|batch|extern|interactive)")
@@ -142,8 +148,7 @@ def _runs(archive: Archive, target: Target, owner: str, span: Span) -> list[Run]
     allocations = archive.stamps(selector(_ALLOCATION_START), span)
     parts = _without_allocations(archive, owner, allocations, span)
     processes = list(chain.from_iterable(in_parallel(processes_in, parts)))
-    # No start time is known where the exporter can't read /proc.
-    for metric in ("gpumem_device_allocation_info", "gpumem_process_memory_used_bytes"):
+    for metric in _WITHOUT_START_TIMES:
         if not allocations and not processes:
             processes = archive.presences(selector(metric), span)
     if not allocations and not processes:  # it may have died between two scrapes

@@ -92,6 +92,20 @@ def test_it_enters_a_container_with_a_read_only_root_and_another_user(driver, tm
     assert "Holds service.weights (1.0 GiB)" in text
 
 
+def test_without_a_driver_a_process_that_uses_no_gpu_is_called_that(library, tmp_path):
+    (tmp_path / library.name).write_text("not a library")
+    no_driver = {"LD_LIBRARY_PATH": str(tmp_path)}
+    with running(
+        [sys.executable, "-c", "print(flush=True); input()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    ) as plain:
+        plain.stdout.readline()
+        result = run("inspect", plain.pid, "--seconds=0", "--timeout=40", env=no_driver)
+    assert "It was not seen to use a GPU" in result.stdout
+    assert "only the driver was read" not in result.stdout
+
+
 def test_a_process_with_the_probe_is_read_and_not_entered(driver, tmp_path):
     with server(driver, 0, env=with_probe()) as pid:
         text, _ = inspect(driver, tmp_path, pid, 0)

@@ -54,7 +54,7 @@ def process_notes(process: ProcessHistory, why_unseen: str) -> Iterator[str]:
         pass  # its calls to the driver were seen, with or without a probe
     elif process.missing_probe:
         yield f"It had no probe ({process.missing_probe.reason}), so only the driver was read."
-    elif process.record and not process.pools:
+    elif process.record and process.driver and not process.pools:
         yield "It used no memory pool that the probe knows, so only the driver was read."
     for note in _notes_of_probe(process):
         if note not in why_unseen:

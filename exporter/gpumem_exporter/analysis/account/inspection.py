@@ -83,6 +83,8 @@ def _amend(account: ProcessAccount, process: ProcessHistory, seconds: float) -> 
             "call a leak.",
             steps=(_WATCH_LONGER,),
         )
+    if account.verdict == "too_short" and not account.devices:
+        return account._replace(summary="It was not seen to use a GPU, so nothing was judged.")
     if account.verdict == "too_short":
         watched = f"It was seen to work on a GPU for under {SHORTEST_SECONDS} s"
         return account._replace(summary=f"{watched}: too short to judge growth.")

@@ -52,7 +52,7 @@ def add_flags(parser: ArgumentParser) -> None:
     flag("--set", action="append", default=[], metavar="NAME=VALUE", help=text)
 
     flag = parser.add_argument_group("for logs that don't say").add_argument
-    text = "every column's name, such as timestamp,_,memory.used,memory.total"
+    text = "every column's name, such as timestamp,_,memory.used,memory.total[B]"
     flag("--columns", metavar="LIST", help=text)
     flag("--total", type=_size, metavar="SIZE", help="each GPU's memory, such as 80GiB")
     text = "the time between polls, such as 5s"

@@ -109,7 +109,7 @@ class LogFile:
         if skipped and not count:
             cause = f"read as {log.name}, no line can be used: {skipped[0]}"
             if type(log) is TableFormat:
-                cause += ". If its columns are misread, give --columns"
+                cause += ". If its columns or their units are misread, give --columns"
             raise AmbiguousInput(cause)
         self._summary.rows += count
         self._summary.skipped += self._skipped.total()

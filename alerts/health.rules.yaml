@@ -107,6 +107,17 @@ groups:
           dashboard: d/gpumem-fleet
           runbook: runbooks.md#gpumemrulesincomplete
 
+      - alert: GPUMemThresholdUnknown
+        expr: fleet:gpumem_setting:unknown
+        for: 5m
+        labels: {severity: warning, origin: gpumem}
+        annotations:
+          summary: The GPU memory rules have no threshold named {{ $labels.name }}
+          description: What is set under that name has no effect.
+          action: Correct the name in settings.rules.yaml. policy.rules.yaml lists the names.
+          dashboard: d/gpumem-fleet
+          runbook: runbooks.md#gpumemthresholdunknown
+
       - record: instance:gpumem_blind:recent
         expr: |
           present_over_time(gpumem_finding_blind_devices[5m])

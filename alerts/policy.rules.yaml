@@ -39,3 +39,7 @@ groups:
             fleet:gpumem_setting:value
             or on (name) fleet:gpumem_setting:default and count_over_time(fleet:gpumem_setting:default[5m]) > 2
           )
+
+      # Names that are set and are no threshold's.
+      - record: fleet:gpumem_setting:unknown
+        expr: group by (name) (fleet:gpumem_setting:value or owner:gpumem_setting:value) unless on (name) fleet:gpumem_setting:default

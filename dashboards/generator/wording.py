@@ -28,6 +28,7 @@ _PROBLEMS = {
     "GPUMemExporterBlind": "Blind: can't see who holds memory",
     "GPUMemExporterOutdated": "The exporter is too old",
     "GPUMemRulesIncomplete": "The rules have no thresholds",
+    "GPUMemThresholdUnknown": "A threshold's name is misspelt",
     "GPUAllocationsUnreadable": "Can't read who was given the GPUs",
     "GPUMemoryLeak(?:Slow)?": "Leaking GPU memory",
     "GPUMemoryLeakWorkers(?:Slow)?": "Workers are piling up",
@@ -85,6 +86,7 @@ _STEPS = {
         "Upgrade the exporter. If it is new, see that metric_relabel_configs keep its metrics."
     ),
     "GPUMemRulesIncomplete": "Load policy.rules.yaml beside the other rule files.",
+    "GPUMemThresholdUnknown": "Correct its name in settings.rules.yaml. The alert gives it.",
     "GPUAllocationsUnreadable": f"Unused GPUs may go unnoticed. For the cause, {_WHO}",
     "GPUIdleJob": "Ask the owner whether these idle processes are still needed.",
     "GPUAllocatedUnused": "Ask the owner to request fewer GPUs, or to start a rank on each.",

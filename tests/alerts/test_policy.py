@@ -176,3 +176,9 @@ def test_a_settings_file_that_was_edited_under_an_earlier_release_still_works(re
 def test_rules_without_their_thresholds_say_so():
     rules = groups(*(name for name in FILES if name != "policy"))
     assert list(evaluate([Node("a").leak(60)], 15, rules).fired()) == ["GPUMemRulesIncomplete"]
+
+
+def test_a_misspelt_threshold_gets_a_ticket_that_names_it():
+    rules = with_settings(override("leak_page", (0, {"namespace": "ml"})))
+    played = evaluate([Node("a", namespace="ml")], 10, rules)
+    assert list(played.fired(("alertname", "name"))) == [("GPUMemThresholdUnknown", "leak_page")]

@@ -294,6 +294,16 @@ def make(name, folder):
     elif name == "troubled":
         series = replay(folder, troubled(), TROUBLE_SEEN, alerts_at=[TROUBLE_SEEN])
         series['fleet:gpumem_setting:value{name="gpu_hour_price"}'] = {epoch(TROUBLE_SEEN): PRICE}
+    elif name == "misspelt":
+        typo = {
+            "record": "fleet:gpumem_setting:value",
+            "labels": {"name": "idle"},
+            "expr": "vector(1)",
+        }
+        file = folder / "typo.rules.yaml"
+        file.write_text(json.dumps({"groups": [{"name": "typo", "rules": [typo]}]}))
+        rules = [file, *RULE_FILES]
+        series = replay(folder, [node(WELL)], TROUBLE_SEEN, rules, alerts_at=[TROUBLE_SEEN])
     else:
         but_policy = [file for file in RULE_FILES if "policy" not in file.name]
         rules = {"healthy": RULE_FILES, "no policy": but_policy, "no rules": ()}[name]

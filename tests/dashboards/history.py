@@ -12,6 +12,7 @@ import urllib.error
 import urllib.parse
 from collections import defaultdict
 from contextlib import contextmanager
+from functools import cache
 
 import yaml
 
@@ -19,8 +20,8 @@ from tests.support.tools import HTTP, ROOT, eventually, free_port, running, seco
 
 FIRST_MINUTE = -235
 RULE_FILES = sorted((ROOT / "alerts").glob("*.rules.yaml"))
-_GROUPS = {file: yaml.safe_load(file.read_text())["groups"] for file in RULE_FILES}
-RULE_GROUPS = [group for groups in _GROUPS.values() for group in groups]
+_groups_of = cache(lambda file: yaml.safe_load(file.read_text())["groups"])
+RULE_GROUPS = [group for file in RULE_FILES for group in _groups_of(file)]
 ALERT_NAMES = sorted({rule["alert"] for g in RULE_GROUPS for rule in g["rules"] if "alert" in rule})
 _RECORDED = '{__name__=~".+:.+|ALERTS|ALERTS_FOR_STATE"}'
 _SAMPLE = re.compile(r'\{__name__="([^"]+)"(?:, )?((?:[^"}]|"(?:[^"\\]|\\.)*")*)\} ([^,\s]+)')
@@ -50,7 +51,7 @@ def _recorded(history, times, folder, alerts_at, files):
             for at in times
         )
 
-    groups = [group["name"] for file in files for group in _GROUPS[file]]
+    groups = [group["name"] for file in files for group in _groups_of(file)]
     case = {
         "interval": "1m",
         "input_series": [{"series": s, "values": values(each)} for s, each in history.items()],

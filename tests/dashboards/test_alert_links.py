@@ -21,6 +21,8 @@ class Case(NamedTuple):
     was_there: str = ""
     # For an alert that fires about host RAM as well as about a GPU: the action in that case.
     host_action: str = ""
+    # For an alert about the settings alone: every node is well and watched, and may be shown so.
+    is_healthy: bool = False
 
 
 XID_LOG = "sudo dmesg -T | grep Xid"
@@ -55,6 +57,7 @@ CASES = {
     "GPUMemExporterBlind": Case("Blind", "hostPID"),
     "GPUMemExporterOutdated": Case("too old", "Upgrade the exporter"),
     "GPUMemRulesIncomplete": Case("no thresholds", "policy.rules.yaml", "no policy"),
+    "GPUMemThresholdUnknown": Case("misspelt", "settings.rules.yaml", "misspelt", is_healthy=True),
     "GPUAllocationsUnreadable": Case("Can't read who was given", "gpumem-exporter who"),
 }
 
@@ -108,4 +111,5 @@ def test_the_first_screen_says_what_is_wrong_whose_it_is_and_what_to_do(historie
         if case.was_there:
             assert re.search(f"just before: PID ({case.was_there})", " ".join(steps))
         green = {title for title, cell in cells(screen) if cell.colour == "green"}
-        assert green <= {"Xids"}  # counted without the rules
+        # Xids are counted without the rules.
+        assert "Not watched" in green if case.is_healthy else green <= {"Xids"}

@@ -52,6 +52,9 @@ def test_an_override_that_needs_prometheus_is_refused_unless_a_flag_replaces_it(
     with pytest.raises(UsageError, match=r"line \d+.*must have the form"):
         load(theirs)
     assert load(theirs, "leak_pages=1") == SHIPPED
+    theirs["groups"][0]["rules"][-1]["labels"]["name"] = "leak_page"
+    with pytest.raises(UsageError, match=r"line \d+.*'leak_page' is no threshold"):
+        load(theirs)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from gpumem_exporter.plumbing.yamlfile import Value
 
 from .records import Labels
 
+_PACKAGED = ASSETS / "alerts/settings.rules.yaml"
 _RECORD = "fleet:gpumem_setting:value"
 _OVERRIDE_RECORD = "owner:gpumem_setting:override"
 _MATCHER = r'(\w+)\s*(=~?)\s*("(?:[^"\\]|\\.)*")'
@@ -71,7 +72,7 @@ def load_thresholds(settings: Path | None, assignments: Iterable[str]) -> Thresh
         except ValueError as error:
             raise UsageError(f"--set {error}") from None
     overrides = _read_overrides(settings, THRESHOLD_NAMES - values.keys()) if settings else ()
-    for file in filter(None, (settings, ASSETS / "alerts/settings.rules.yaml")):
+    for file in filter(None, (settings, _PACKAGED)):
         values |= _read(file, THRESHOLD_NAMES - values.keys())
     return Thresholds(**values, overrides=overrides)
 
@@ -106,9 +107,11 @@ def _read_overrides(file: Path, wanted: Collection[str]) -> tuple[Override, ...]
         match = rule["labels"]["match"].text()
         return min(match.count(","), 3), -_BREADTH.get(match, 0)
 
-    overrides = []
+    overrides, known = [], [rule["labels"]["name"].text() for rule in _rules(_PACKAGED, _RECORD)]
     for rule in sorted(_rules(file, _OVERRIDE_RECORD), key=specificity, reverse=True):
-        if (name := rule["labels"]["name"].text()) in wanted:
+        if (name := rule["labels"]["name"].text()) not in known:
+            rule["labels"]["name"].fail(f"{name!r} is no threshold. They are {', '.join(known)}")
+        if name in wanted:
             lines = re.split(r"(?<=\))\s*\bor\b", re.sub(r"#.*", "", rule["expr"].text()))
             try:
                 overrides += [_override(name, line) for line in lines]

@@ -71,7 +71,7 @@ def test_the_demo_pages_and_the_page_leads_to_its_cause(tmp_path):
             assert re.search(r"GPU 0: out of memory in 1h \d+m", page)
             assert "api.py:88" in page
             assert "11001" in where_it_opens(page, "See")
-            assert "keeps more and more" in where_it_opens(page, "Runbook")
+            assert where_it_opens(page, "Runbook").startswith(">GPUMemoryLeak</h2>")
             page = stack.notification("HostMemoryLeak")
             assert "a limit of 32.0 GiB" in page
             assert "11003" in where_it_opens(page, "See")

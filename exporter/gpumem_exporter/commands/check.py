@@ -154,7 +154,7 @@ def _is_exiting(process: Process, served: Snapshot | None) -> bool:
     """Return whether every process that keeps this one's memory is on its way out."""
     pid = process.owner.pid
     known = served.processes.get(pid) if served else None
-    if known and known.orphan_reason not in (None, "parent_died"):
+    if known and known.is_certain_orphan:
         return False  # it has outlasted the exporter's grace time, so it is stuck
     keepers = list(process.keeper_pids)
     if process.orphan_reason != "owner_dead":

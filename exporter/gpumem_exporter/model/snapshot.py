@@ -92,6 +92,11 @@ class Allocation(NamedTuple):
         return owner.job == given_to.job or owner.job_id == given_to.job_id != ""
 
 
+def short_container_id(container_id: str) -> str:
+    """Return the start of a container's ID, as Docker and Podman print it."""
+    return container_id[:12]
+
+
 class ProcessInfo(NamedTuple):
     """Further identifiers of a process, which are not labels of every series."""
 

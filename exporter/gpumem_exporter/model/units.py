@@ -1,4 +1,4 @@
-"""Sizes, durations and times of day, spelt for people to read."""
+"""Sizes, counts, durations and times of day, spelt for people to read."""
 
 import time
 
@@ -14,6 +14,11 @@ def exact_size(count: float) -> str:
     if not count:
         return "0"
     return f"{round(count / 2**30, 2):g} GiB" if count >= 2**30 else f"{count / 2**20:g} MiB"
+
+
+def count(number: int, noun: str) -> str:
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{number:,} {noun if number == 1 else plural}"
 
 
 def duration(seconds: float | None) -> str:

@@ -100,7 +100,7 @@ def _mark_outsiders(device: Device, snapshot: Snapshot, known: Collection[Job]) 
 
 def _acts_for_its_owner(process: Process) -> bool:
     """Whether the process is of the present run. A leftover has the same job ID or pod name."""
-    if process.orphan_reason not in (None, "parent_died") or process.owner.command == _MPS_SERVER:
+    if process.is_certain_orphan or process.owner.command == _MPS_SERVER:
         return False
     if process.owner.pod:
         return not process.ties.pod_name_is_unsafe

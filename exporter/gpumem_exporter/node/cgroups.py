@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpumem_exporter.analysis.oom.ram_kills import FATAL_KILL_SECONDS, Kills
-from gpumem_exporter.model.snapshot import Cgroup, Process
+from gpumem_exporter.model.snapshot import Cgroup, Process, short_container_id
 from gpumem_exporter.sources.host.cgroup import Placement, whole_cgroup
 from gpumem_exporter.sources.host.facts import CgroupUse, Host, MemoryLimit
 from gpumem_exporter.sources.host.limits import is_v1
 
 _READS_IN_A_STEP = 2
 _KEPT_SECONDS = 600  # a count outlasts its processes, which are judged after they have gone
-_CONTAINER_ID_LENGTH = 12
 
 
 class _Count(NamedTuple):
@@ -98,7 +97,7 @@ class CgroupWatch:
         oldest = max(inside, key=lambda process: (process.age_seconds or 0, -process.owner.pid))
         owner = oldest.owner
         if not owner.pod:  # nothing else would tell one user's containers apart
-            owner = owner._replace(container=oldest.info.container_id[:_CONTAINER_ID_LENGTH])
+            owner = owner._replace(container=short_container_id(oldest.info.container_id))
         # The path's start depends on our own cgroup, which changes with a restart.
         stable_path = f"{owner.job_id}/{path.rpartition('/')[2]}"
         name = f"{zlib.crc32(stable_path.encode(errors='replace')):08x}"

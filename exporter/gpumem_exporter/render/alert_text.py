@@ -26,13 +26,13 @@ from gpumem_exporter.model.snapshot import (
     Owner,
     Process,
     Snapshot,
+    short_container_id,
 )
 from gpumem_exporter.model.units import size
 
 MAX_LENGTH = 1000
 _MAX_ADVICE_LENGTH = 600  # a command is never cut: `kill 1234` would become `kill 12`
 _SHOWN_NEIGHBOURS = 3
-_CONTAINER_ID_LENGTH = 12
 # Programs that keep no work in memory.
 _SERVERS = ("vllm", "VLLM::", "sglang", "tritonserver", "uvicorn", "gunicorn", "ollama")
 _TURN_ON_THE_PROBE = (
@@ -72,7 +72,7 @@ def process_subject(owner: Owner, program: str, container_id: str) -> str:
     """Return the subject of an alert about one process: "Job 77 of ann: train.py (PID 7)"."""
     names = ["PID other" if owner.pid == OTHER_PID else f"PID {owner.pid}"]
     if container_id and not owner.pod:
-        names.append(f"container {container_id[:_CONTAINER_ID_LENGTH]}")
+        names.append(f"container {short_container_id(container_id)}")
     return _after_subject(owner, f"{program or owner.command or 'a process'} ({', '.join(names)})")
 
 

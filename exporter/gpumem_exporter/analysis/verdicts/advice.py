@@ -9,7 +9,13 @@ from gpumem_exporter.analysis.findings.states import ProcessStanding
 from gpumem_exporter.model.hardware import Card
 from gpumem_exporter.model.jobs import SCHEDULERS, array_task_name
 from gpumem_exporter.model.programs import is_notebook
-from gpumem_exporter.model.snapshot import OTHER_PID, Location, Process, Snapshot
+from gpumem_exporter.model.snapshot import (
+    OTHER_PID,
+    Location,
+    Process,
+    Snapshot,
+    short_container_id,
+)
 
 # Processes that others depend on, by name. The kernel cuts a name at 15 characters.
 _SERVES_OTHERS = {
@@ -177,7 +183,7 @@ def _stop_container(process: Process) -> str:
     info = process.info
     can_stop = info.container_id and info.runtime in ("docker", "podman") and not info.pod_uid
     if can_stop and _is_all_of_its_container(process):
-        return shlex.join([info.runtime, "stop", info.container_id[:12]])
+        return shlex.join([info.runtime, "stop", short_container_id(info.container_id)])
     return ""
 
 

@@ -21,6 +21,7 @@ from gpumem_exporter.model.snapshot import (
     Owner,
     Process,
     Snapshot,
+    short_container_id,
 )
 from gpumem_exporter.model.units import duration, size
 
@@ -94,7 +95,7 @@ class Row(NamedTuple):
         if owner.pod or info.pod_uid:
             return owner.job.describe() or f"pod {info.pod_uid}"
         if info.container_id:
-            return f"container {info.container_id[:12]}"
+            return f"container {short_container_id(info.container_id)}"
         return info.systemd_unit
 
     @property

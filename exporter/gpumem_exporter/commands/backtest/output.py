@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from gpumem_exporter.analysis.verdicts.wording import describe_again, describe_earlier, ordinal
 from gpumem_exporter.model.text import printable
-from gpumem_exporter.model.units import duration, size
+from gpumem_exporter.model.units import count, duration, size
 from gpumem_exporter.render.terminal import plain_lines, table
 
 from .records import Fill, Labels, ReplayedAlert
@@ -106,17 +106,17 @@ def as_text(
         lines += [f"{when(fill.at)}  full", f"  {_who(fill)}", f"  {what}.", ""]
     pages = sum(alert.severity == "critical" for alert in alerts)
     if alerts:
-        tickets = _count(len(alerts) - pages, "ticket")
-        lines.append(f"It would have raised {_count(pages, 'page')} and {tickets}.")
+        tickets = count(len(alerts) - pages, "ticket")
+        lines.append(f"It would have raised {count(pages, 'page')} and {tickets}.")
     elif summary.partial:
         lines.append("No alert was found, but the history is partial, so some may be missing.")
     elif summary.holders_judged():
         lines.append("No alert would have fired.")
     lines += caveats(alerts, summary)
     sources = summary.sources
-    named = ", ".join(sources) if len(sources) <= 3 else _count(len(sources), "file")
+    named = ", ".join(sources) if len(sources) <= 3 else count(len(sources), "file")
     skipped = f", and skipped {summary.skipped:,}" if summary.skipped else ""
-    facts = [("Read:", f"{_count(summary.rows, 'sample')} from {named}{skipped}")]
+    facts = [("Read:", f"{count(summary.rows, 'sample')} from {named}{skipped}")]
     readings = (
         f"{name}: " + "; ".join(f"{meaning} = {column}" for meaning, column in columns.items())
         for name, columns in summary.formats.values()
@@ -124,11 +124,11 @@ def as_text(
     facts += [("Columns:", reading) for reading in dict.fromkeys(readings)]
     if summary.first is not None and summary.last is not None:
         length, hosts = duration(summary.last - summary.first), summary.memories("host")
-        ram = f" and the RAM of {_count(hosts, 'node')}" if hosts else ""
+        ram = f" and the RAM of {count(hosts, 'node')}" if hosts else ""
         judged = f"{summary.holders_judged():,} seen for long enough to judge"
         facts += [
             ("Time:", f"{when(summary.first)} to {when(summary.last)} ({length})"),
-            ("Memory:", f"{_count(summary.memories('gpu'), 'GPU')}{ram}"),
+            ("Memory:", f"{count(summary.memories('gpu'), 'GPU')}{ram}"),
             ("Holders:", f"{summary.holders():,} (processes or whole GPUs), {judged}"),
         ]
     page = f"page under {duration(thresholds.leak_page_seconds)} left"
@@ -145,10 +145,6 @@ def as_text(
     ]:
         lines += ["", *plain_lines(table(("GPU", "PEAK", "OF", "AT"), peaks, (1, 2)))]
     return "\n".join(map(printable, lines))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _who(alert: ReplayedAlert | Fill) -> str:

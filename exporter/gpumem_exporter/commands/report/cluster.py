@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from gpumem_exporter.model.units import size
+from gpumem_exporter.model.units import count, size
 
 from .archive import Archive, Values, in_parallel, node_of, process_matchers
-from .document import Clock, Document, Section, Table, count, name_in_ranking, ranking_sections
+from .document import Clock, Document, Section, Table, name_in_ranking, ranking_sections
 from .moment import HOLDER_HEADER, OWNER, RULES_SECONDS, PastHolder, read_holders
 from .spans import Span
 

@@ -141,11 +141,6 @@ def _cell(column: str, value: object, clock: Clock) -> object:
     return _FORMULA.sub(r"\1'", printable(value)) if isinstance(value, str) else value
 
 
-def count(number: int, noun: str) -> str:
-    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
-    return f"{number:,} {noun if number == 1 else plural}"
-
-
 def first_few(items: Sequence[str], most: int, between: str = ", ") -> str:
     rest = f" and {len(items) - most:,} more" if items[most:] else ""
     return between.join(items[:most]) + rest

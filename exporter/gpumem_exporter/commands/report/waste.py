@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from gpumem_exporter.model.units import count
 from gpumem_exporter.prometheus.promql import one_of, select
 
 from .archive import WASTE_STATES, Archive, Values, in_parallel, over_time
@@ -14,7 +15,6 @@ from .document import (
     Section,
     Table,
     amount,
-    count,
     name_in_ranking,
     ranking_sections,
 )

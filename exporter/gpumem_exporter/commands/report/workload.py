@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from gpumem_exporter.model.errors import UsageError
 from gpumem_exporter.model.fullness import is_full
-from gpumem_exporter.model.units import duration, size
+from gpumem_exporter.model.units import count, duration, size
 from gpumem_exporter.render.chart import ChartSeries
 
 from .archive import Archive
-from .document import Clock, Document, Record, Section, Table, count, first_few, size_line
+from .document import Clock, Document, Record, Section, Table, first_few, size_line
 from .job.advice import MARGIN, doubt_about_peak, trouble
 from .job.document import why_no_runs
 from .job.read import add_curves, read_runs

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpumem_exporter.model.fullness import is_full
-from gpumem_exporter.model.units import size
+from gpumem_exporter.model.units import count, size
 
-from ..document import amount, count
+from ..document import amount
 from .records import JUDGED_AFTER_SECONDS, Run, RunGpu
 
 _GIB = 2**30

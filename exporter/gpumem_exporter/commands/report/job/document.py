@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import fields
 
-from gpumem_exporter.model.units import duration, size
+from gpumem_exporter.model.units import count, duration, size
 from gpumem_exporter.render.chart import ChartSeries
 
 from ..archive import Archive
@@ -15,7 +15,6 @@ from ..document import (
     Section,
     Table,
     amount,
-    count,
     first_few,
     ran_out,
     size_line,

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from tests.support.exporter import environment, serving
+from tests.support.exporter import COMMAND, environment, serving
 from tests.support.native import PROGRAMS, Toolchain, marked_line
 from tests.support.stack_command import get, stack_command, url
 from tests.support.tools import ROOT
@@ -146,3 +146,12 @@ def test_the_stack_fetches_its_servers_and_pages_and_report_reads_it(program, tm
 def test_only_the_worker_loads_the_drivers_binding():
     code = "import sys, gpumem_exporter.commands.serve; print('pynvml' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_as_a_module_it_imports_nothing_from_the_working_directory(tmp_path):
+    for name in ("heapq", "ctypes", "fcntl", "json", "signal"):
+        (tmp_path / f"{name}.py").write_text("open('imported', 'w').close()")
+    command = [*COMMAND, "run", "--", "sleep", "1"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert not (tmp_path / "imported").exists()

@@ -23,7 +23,8 @@ def make_past(past):
         process = node.run(pod, 8, 1, (10, 200), 5 + number)
         node.run({"user": "gone"}, 9, 1, (10, 119), 70)
     node.rule("process:gpumem_memory_bytes:by_state", 7 * GIB, (70, 200), **process, state="idle")
-    node.rule("owner:gpumem_idle_bytes:sum", 7 * GIB, (70, 200), **pod)
+    for state, gib in (("idle", 4), ("stalled", 3)):
+        node.rule("owner:gpumem_wasted_bytes:by_state", gib * GIB, (70, 200), **pod, state=state)
     Node(past, "silent", until=100).run({"user": "cy"}, 7, 0, (10, 100), 70)
     Node(past, "blind", until=200, gpus=1, blind=[0], cluster="no rules").run(
         LLM, 7, 0, (0, 200), 1
@@ -41,7 +42,7 @@ def test_who_holds_memory_in_the_whole_cluster(report):
         1,
     )
     ranked = {
-        by: [(row["name"], row["used_bytes"] / GIB, row["idle_bytes"] / GIB) for row in rows]
+        by: [(row["name"], row["used_bytes"] / GIB, row["wasted_bytes"] / GIB) for row in rows]
         for by, rows in data["by"].items()
     }
     assert ranked == {
@@ -70,7 +71,7 @@ def test_as_text_csv_and_html(report):
 
 def test_idle_memory_is_unknown_without_the_rules(report):
     data = report("--at", "02:01", "--cluster", "no rules", "--json").data
-    assert data["by"]["user"] == [{"name": "=bo", "used_bytes": GIB, "idle_bytes": None}]
+    assert data["by"]["user"] == [{"name": "=bo", "used_bytes": GIB, "wasted_bytes": None}]
 
 
 def test_long_lists_are_cut_and_the_totals_are_not(report, monkeypatch):

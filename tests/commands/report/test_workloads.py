@@ -45,6 +45,11 @@ def make_past(past):
     node.out_of_memory(killed, 110.2)
     pod(node, "asr-5b8d7c9f4-ccccc", (111, 300), 12, pid=9)
 
+    node = Node(past, "replaced", gpus=1)  # the exit and the pod's successor come in one scrape
+    killed = pod(node, "ner-0", (10, 100), 79)
+    node.out_of_memory(killed | {"pid": 7, "gpu": 0}, 101)
+    pod(node, "ner-0", (101, 300), 12, pid=8)
+
     node = Node(past, "mig", gpus=1, card=int(9.75 * GIB), parent="GPU-card")
     pod(node, "tts-5b8d7c9f4-aaaaa", (-9000, 300), 8.5)  # older than the history
 
@@ -87,6 +92,10 @@ def test_after_a_rollback_the_advice_is_for_the_rollout_that_runs(report, rollou
     keys = ("pods", "gpu_oom_exits", "host_oom_exits", "mig_profile")
     assert rollouts("ml/asr", *keys) == [(2, 0, 0, "1g.20gb"), (1, 0, 1, None)]
     assert "would hold it is MIG 1g.20gb" in report("--workload", "ml/asr").text
+
+
+def test_an_exit_counts_only_for_the_pod_that_ended_with_it(rollouts):
+    assert rollouts("ml/ner", "gpu_oom_exits") == [(1,), (0,)]
 
 
 def test_pods_without_a_revision_are_grouped_by_start_and_two_gpus_get_no_mig(rollouts):

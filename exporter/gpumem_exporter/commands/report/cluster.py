@@ -20,6 +20,7 @@ MAX_ROWS = 1000  # of each ranking
 _USED = "gpumem_process_memory_used_bytes"
 _NODE = "cluster, instance"
 _OWNER = f"{_NODE}, {', '.join(OWNER)}, account"
+_SERIES = "node, gpu, gpu_uuid, pid, command, state"
 _WORKLOAD = "namespace, user, workload, job_name"
 
 
@@ -28,7 +29,7 @@ class Share(NamedTuple):
 
     name: str | None
     used_bytes: float
-    idle_bytes: float | None  # idle, stopped or orphaned
+    wasted_bytes: float | None  # idle, stopped, orphaned or stalled
 
 
 def cluster_report(
@@ -88,7 +89,7 @@ def _current(archive: Archive, metric: str) -> str:
 
 def _once(archive: Archive, metric: str) -> str:
     """Return PromQL for the current series, with only one of the copies that replicas have."""
-    return f"max by ({_OWNER}, node, gpu, gpu_uuid, pid, command) ({_current(archive, metric)})"
+    return f"max by ({_OWNER}, {_SERIES}) ({_current(archive, metric)})"
 
 
 def _totals(archive: Archive, at: float) -> tuple[dict[str, int], dict[str, int | None]]:
@@ -129,10 +130,10 @@ def _ranking(archive: Archive, at: float, by: str, has_rules: bool) -> list[Shar
         given, job = _current(archive, "gpumem_device_allocation_info"), f"{_NODE}, job_id"
         accounts = f"topk by ({job}) (1, group by ({job}, account) ({given}))"
         held = f"{held} * on ({job}) group_left (account) {accounts} or ignoring (account) {held}"
-    idle = largest(_once(archive, "owner:gpumem_idle_bytes:sum"))
-    idle_by_name, is_complete = _by_name(idle, by), has_rules and len(idle) < MAX_ROWS
+    wasted = largest(_once(archive, "owner:gpumem_wasted_bytes:by_state"))
+    wasted_by_name, is_complete = _by_name(wasted, by), has_rules and len(wasted) < MAX_ROWS
     shares = [
-        Share(name, used, idle_by_name.get(name, 0 if is_complete else None))
+        Share(name, used, wasted_by_name.get(name, 0 if is_complete else None))
         for name, used in _by_name(largest(held), by).items()
     ]
     return sorted(shares, key=lambda share: (-share.used_bytes, share.name or ""))
@@ -160,7 +161,7 @@ def _largest_holders(archive: Archive, at: float) -> list[PastHolder]:
 
 
 def _table(by: str, shares: list[Share], top: int) -> Table:
-    rows = [(name or f"(no {by})", size(used), size(idle)) for name, used, idle in shares]
+    rows = [(name or f"(no {by})", size(used), size(wasted)) for name, used, wasted in shares]
     return Table((by, "held", "of that, wasted"), rows, 1, top)
 
 

@@ -13,6 +13,7 @@ from .search import Target, find_runs
 
 MAX_RUNS_OF_A_NAME = 50
 _GROWING = 2  # of gpumem_growth_trend
+_SAME_MOMENT_SECONDS = 0.5
 _EXPORTED_WITHIN_SECONDS = 300  # an event's series appears after the event, and then stays
 
 
@@ -122,5 +123,8 @@ def _add_oom_exits(scope: QueryScope, later: Span) -> None:
             labels.get("certain") == "true",
             *(labels.get(name, "") for name in ("cause", "why", "advice")),
         )
-        if node.span.start <= at <= max(run.alone.end, run.span.end) and found not in run.oom_exits:
+        # An exit that is first seen together with the next run of the same name is the earlier's.
+        began = node.span.start + (_SAME_MOMENT_SECONDS if run.alone.start else 0)
+        ended = max(run.alone.end, run.span.end) + _SAME_MOMENT_SECONDS
+        if began <= at < ended and found not in run.oom_exits:
             run.oom_exits.append(found)

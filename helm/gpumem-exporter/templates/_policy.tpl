@@ -4,7 +4,9 @@
 {{- $label := index . 1 }}
 {{- $pattern := index . 2 }}
 {{- /* Prometheus would refuse all the rules for one invalid pattern. */}}
-{{- $_ := mustRegexMatch $pattern "" }}
+{{- if not (regexMatch (print "|" $pattern) "") }}
+  {{- fail (printf "%s: %s %q is not a valid regular expression" $path $label $pattern) }}
+{{- end }}
 {{- $isKubernetesName := has $label (list "namespace" "pod" "container" "workload") }}
 {{- /* Only a pattern without groups or classes can be judged, one alternative at a time. */}}
 {{- range ternary list (splitList "|" $pattern) (regexMatch `[(\[{\\]` $pattern) }}
@@ -64,8 +66,13 @@ Takes `root`, and the `names` of the thresholds. */}}
     {{- if not (has $label $known) }}
       {{- fail (printf "%s: can't match the label %q, only %s. A pod's label must be listed in config.kubernetes.pod_labels" $path $label ($known | uniq | sortAlpha | join ", ")) }}
     {{- end }}
-    {{- include "gpumem.checkPattern" (list $path $label $value) }}
-    {{- $isPattern := regexMatch `[|*+?(\[\\]` $value }}
+    {{- /* Users have names such as ann+ml@example.org and CORP\ann. */}}
+    {{- $isPattern := regexMatch (ternary `[|*?(\[{^]|\.\+` `[|*?(\[{^+\\$]` (eq $label "user")) $value }}
+    {{- if regexMatch `(^|\|)[\w-]*\*` $value }}
+      {{- fail (printf "%s: %s %q is a regular expression, not a glob: write .* for any text" $path $label $value) }}
+    {{- else if or $isPattern (ne $label "user") }}
+      {{- include "gpumem.checkPattern" (list $path $label $value) }}
+    {{- end }}
     {{- $patterns = add $patterns (ternary 1 0 $isPattern) }}
     {{- $matchers = append $matchers (printf "%s%s%q" $label (ternary "=~" "=" $isPattern) $value) }}
   {{- end }}

@@ -43,6 +43,8 @@ def test_the_most_specific_override_decides_each_teams_alerts(tmp_path):
         ({"namespace": "nb-prod"}, {"leak_pages": 1}),
         ({"team": "vision"}, {"idle_bytes": 2**30}),
         ({"partition": "debug", "account": 'a"b'}, {"leak_pages": 0}),
+        ({"namespace": "^lab-.{2}$"}, {"leak_pages": 0}),
+        ({"user": r"CORP\kim+ml"}, {"leak_pages": 0}),
     ]
     values = {
         "config": {"kubernetes": {"pod_labels": {"example.org/team": "team"}}},
@@ -58,6 +60,8 @@ def test_the_most_specific_override_decides_each_teams_alerts(tmp_path):
         "production": {"namespace": "nb-prod"},
         "vision": {"namespace": "nb-bo", "team": "vision"},
         "debug": {"partition": "debug", "account": 'a"b'},
+        "lab": {"namespace": "lab-01"},
+        "kim": {"user": r"CORP\kim+ml"},
         "other": {"partition": "debug", "account": "c"},
     }
     nodes = [Node(name, **it).leak(600).holder("idle", 4 * GIB) for name, it in owners.items()]
@@ -66,7 +70,7 @@ def test_the_most_specific_override_decides_each_teams_alerts(tmp_path):
     assert pages == {"production", "other"}
     assert played.fired("instance", alertname="GPUMemoryLeak").keys() == owners.keys()
     idle = played.fired("instance", alertname="GPUIdleHolder").keys()
-    assert idle == {"vision", "debug", "other"}
+    assert idle == {"vision", "debug", "lab", "kim", "other"}
 
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rendered))
     backtests = load_thresholds(tmp_path / "rules.yaml", ())

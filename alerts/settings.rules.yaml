@@ -51,6 +51,7 @@ groups:
 
       # A threshold for one team: add a rule like this. `match` lists the labels of its selector, which
       # may be namespace, account, partition, user, workload and allowed pod labels. The most specific rule wins.
+      # Its value is a plain number, without vector().
       # - record: owner:gpumem_setting:override
       #   labels: {name: idle_bytes, match: namespace}
       #   expr: 8 * 1024^3 * present_over_time(gpumem_owner_info{namespace="notebooks"}[1h])

@@ -370,8 +370,10 @@ groups:
         labels: *holder_ticket
         annotations:
           summary: >-
-            {{ $value | humanize1024 }}B on {{ or $labels.node $labels.instance }} GPU {{ $labels.gpu }} is charged to no process
+            {{ with $labels._subject }}{{ . }}: {{ end }}{{ $value | humanize1024 }}B on {{ or $labels.node $labels.instance }}
+            GPU {{ $labels.gpu }} is charged to no process
           description: The children of a dead process may keep it, or it is CUDA managed memory.
+          owner: *owner
           action: *action
           dashboard: *gpu_dashboard
           runbook: runbooks.md#gpumemoryunattributed

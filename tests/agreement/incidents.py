@@ -9,7 +9,7 @@ from tests.support.scripted import Script, job
 MIB = 2**20
 
 
-def _grows(gpu, first_mib, mib_a_minute):
+def grows(gpu, first_mib, mib_a_minute):
     return {"gpus": (gpu,), "gpu_mib": lambda age: first_mib + mib_a_minute * age}
 
 
@@ -28,16 +28,16 @@ def _under_a_quota(gpu):
         for name, container in identity.pod.containers.items()
     }
     identity = identity._replace(pod=identity.pod._replace(containers=containers))
-    return SimulatedProcess(8001, "python", identity, FIRST_MINUTE, **_grows(gpu, 2048, 40))
+    return SimulatedProcess(8001, "python", identity, FIRST_MINUTE, **grows(gpu, 2048, 40))
 
 
 SCRIPT = Script(
     processes=[
         *job(300, {"gpus": (0, 1, 2)}),  # JAX opens a context on each GPU
-        *job(400, _grows(4, 5120, 80), start=FIRST_MINUTE),  # towards its pool's limit
-        *job(410, _grows(4, 20480, 15), start=FIRST_MINUTE),  # slowly, beside it
-        *job(500, _grows(8, 10240, 160), start=FIRST_MINUTE),  # only its cache grows
-        *job(600, _grows(9, 62464, 0), start=FIRST_MINUTE),  # it leaks inside its pool
+        *job(400, grows(4, 5120, 80), start=FIRST_MINUTE),  # towards its pool's limit
+        *job(410, grows(4, 20480, 15), start=FIRST_MINUTE),  # slowly, beside it
+        *job(500, grows(8, 10240, 160), start=FIRST_MINUTE),  # only its cache grows
+        *job(600, grows(9, 62464, 0), start=FIRST_MINUTE),  # it leaks inside its pool
         _under_a_quota(10),
         *job(700, {"gpus": (11,)}),
         *job(710, {"gpus": (12,)}),

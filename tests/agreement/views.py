@@ -181,11 +181,12 @@ def the_alerts(node, minute):
             yield Claim("name", gpu, pid, re.search(rf"(\S+) \(PID {pid}\)", said["summary"])[1])
 
 
-@view("leak")
+@view("leak", "name")
 def backtest(node, minute):
     for alert in node.backtest:
         if alert["starts_at"] <= epoch(minute) < (alert["ends_at"] or float("inf")):
             yield Claim("leak", *_place(alert["labels"]))
+            yield Claim("name", *_place(alert["labels"]), alert["program"])
 
 
 @view(*_all_but("spare", "time left"))

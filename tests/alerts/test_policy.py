@@ -100,6 +100,7 @@ def test_the_most_specific_override_wins_in_the_rules_and_in_backtest(tmp_path):
         (5, {"account": "a", "partition": "q"}),
         (3, {"team": "t"}),
         (0, {"namespace": "n", "team": "u"}),
+        (6, {"workload": "w"}),
     ]
     owners = {
         1: {"account": "b", "partition": "p"},
@@ -108,6 +109,7 @@ def test_the_most_specific_override_wins_in_the_rules_and_in_backtest(tmp_path):
         4: {"namespace": "n", "team": "v"},
         3: {"namespace": "n", "team": "t"},
         0: {"namespace": "n", "team": "u"},
+        6: {"team": "t", "workload": "w"},  # a tie
     }
     rules = with_settings(*(override("leak_page_seconds", line) for line in given))
     nodes = [Node(str(value), **labels) for value, labels in owners.items()]

@@ -357,6 +357,12 @@ class Device(NamedTuple):
     def has_unseen_holders(self) -> bool:
         return self.blind or (self.holdings is None and not self.partitioned)
 
+    @property
+    def unattributed_owner(self) -> Owner:
+        """Whose the memory of no known process is: the job's, if only one was given the device."""
+        given = self.allocations or ()
+        return given[0].owner._replace(pid=OTHER_PID) if len(given) == 1 else Owner(OTHER_PID)
+
 
 class Death(NamedTuple):
     """An out-of-memory exit: a process that ended because it ran out of GPU memory or host RAM."""

@@ -41,7 +41,7 @@ _TURN_ON_THE_PROBE = (
 )
 _LEAKS_OF_GROUPS = {
     "workers": "workers are piling up",
-    "device": "An unknown process is leaking",
+    "device": "an unknown process is leaking",
     "cgroup": "its processes are leaking host RAM",
 }
 _ORPHANS: dict[OrphanReason, str] = {
@@ -80,7 +80,8 @@ def leak_subject(leak: Leak) -> str:
     """Return a leak's summary, up to where it is: "Job 77 of ann: workers are piling up"."""
     owner, program, container_id, _ = leak.tenant
     if leak.kind in _LEAKS_OF_GROUPS:
-        return _after_subject(owner, _LEAKS_OF_GROUPS[leak.kind])
+        text = _LEAKS_OF_GROUPS[leak.kind]
+        return _after_subject(owner, text if subject(owner) else text.capitalize())
     leaking = "is leaking host RAM" if leak.kind == "host" else "is leaking"
     return f"{process_subject(owner, program, container_id)} {leaking}"
 

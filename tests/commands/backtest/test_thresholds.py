@@ -58,6 +58,27 @@ def test_an_override_that_needs_prometheus_is_refused_unless_a_flag_replaces_it(
 
 
 @pytest.mark.parametrize(
+    ("value", "labels", "cause"),
+    [
+        ("vector(0)", {"match": "namespace"}, "matches nobody"),
+        ("0", {"match": "namespaces"}, 'must be "namespace"'),
+        ("0", {}, 'must be "namespace"'),
+    ],
+)
+def test_an_override_that_prometheus_would_misread_is_refused(load, value, labels, cause):
+    theirs = groups(leak_pages="vector(1)")
+    theirs["groups"][0]["rules"].append(
+        {
+            "record": "owner:gpumem_setting:override",
+            "labels": {"name": "leak_pages", **labels},
+            "expr": f'{value} * present_over_time(gpumem_owner_info{{namespace="a"}}[1h])',
+        }
+    )
+    with pytest.raises(UsageError, match=cause):
+        load(theirs)
+
+
+@pytest.mark.parametrize(
     ("spelling", "value"),
     [("8 * 1024^3", 8 * 2**30), ("1.5e+03", 1500), ("86400 / 2 * 3", 129600), ("2 * 1h", 7200)],
 )

@@ -15,7 +15,6 @@ from gpumem_exporter.model.snapshot import (
     HolderKind,
     Holding,
     Leak,
-    Owner,
     Process,
     ProcessKey,
     Snapshot,
@@ -86,7 +85,7 @@ def _follow(
     """Return a holder's leak, brought up to date, or None if it has none."""
     process, age = holder.process, holder.process.age_seconds or 0
     outlook = holder.holding.outlook or Outlook(STEADY, holder.holding.used_bytes or 0)
-    confirmed = confirm(outlook, may_move=bool(process.owner.workload))
+    confirmed = confirm(outlook, may_move=holder.kind != "device" and bool(process.owner.workload))
     if not (confirmed or earlier):
         return None
     course = earlier.course if earlier else Course()
@@ -163,8 +162,8 @@ def _holders(snapshot: Snapshot, keys: _Keys, has_leaks: bool) -> Iterator[_Hold
             yield _Holder(key, "workers", card, snapshot.processes[owner.pid], holding, free)
         if device.uncharged or device.much_unattributed:
             holding = Holding(OTHER_PID, device.unattributed_bytes or 0, outlook=device.uncharged)
-            nobody = Process(Owner(OTHER_PID))
-            yield _Holder(state_key("device", card.uuid), "device", card, nobody, holding, free)
+            unknown = Process(device.unattributed_owner)
+            yield _Holder(state_key("device", card.uuid), "device", card, unknown, holding, free)
 
 
 def state_key(*parts: object) -> str:
@@ -175,6 +174,9 @@ def state_key(*parts: object) -> str:
 def _leak(holder: _Holder, outlook: Outlook, earlier: Leak | None) -> Leak:
     """Describe a leak. While its growth pauses, the last known figures stand."""
     tenant = Tenant.of(holder.process, outlook.held_bytes)
+    if earlier and holder.kind == "device" and not tenant.owner.job.exists:
+        # A failed reading of the allocations must not make it a new alert, with no owner.
+        tenant = tenant._replace(owner=earlier.tenant.owner)
     if earlier and (outlook.seconds_left is None or earlier.is_at_limit):
         return earlier._replace(tenant=tenant)
     sites, retainers = holder.holding.leaking_sites, holder.holding.leaking_retainers

@@ -6,7 +6,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import tzinfo
 
 from gpumem_exporter.model.errors import UsageError
@@ -14,12 +14,13 @@ from gpumem_exporter.model.times import find_zone, flag_time
 from gpumem_exporter.prometheus.api import connect
 
 from . import output
+from .details import Details, PrometheusDetails
 from .logs.reader import Logs
 from .prometheus_history import PrometheusHistory
 from .records import Moment
 from .replay import replay
 from .summary import Summary
-from .thresholds import load_thresholds
+from .thresholds import Thresholds, load_thresholds
 
 _LOOK_BACK_SECONDS = 14 * 86400
 _FOR_LOGS = "columns total interval start date_order decimal_mark gpus gpu_per_process"
@@ -30,8 +31,8 @@ def run(options: Namespace) -> int:
     _check_source(options)
     thresholds = load_thresholds(options.settings, options.set)
     zone, summary = find_zone(options.timezone), Summary()
-    moments = summary.watch(_moments(options, zone, summary))
-    alerts = replay(moments, thresholds, summary.fills.append)
+    with _history(options, zone, thresholds, summary) as (moments, details):
+        alerts = replay(summary.watch(moments), thresholds, summary.fills.append, details)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
     if options.json:
         for caveat in output.caveats(alerts, summary):
@@ -55,7 +56,10 @@ def _check_source(options: Namespace) -> None:
             raise UsageError(f"--{name.replace('_', '-')} is only for {source}")
 
 
-def _moments(options: Namespace, zone: tzinfo | None, summary: Summary) -> Iterator[Moment]:
+@contextmanager
+def _history(
+    options: Namespace, zone: tzinfo | None, thresholds: Thresholds, summary: Summary
+) -> Iterator[tuple[Iterator[Moment], Details]]:
     now = time.time()
     if options.until:
         until = flag_time("--until", options.until, now, zone)
@@ -67,9 +71,14 @@ def _moments(options: Namespace, zone: tzinfo | None, summary: Summary) -> Itera
         raise UsageError("--since must be earlier than --until, which is now unless given")
     if options.files:
         start = flag_time("--start", options.start, now, zone) if options.start else None
-        yield from Logs(options, zone, start, summary).moments(since, until)
+        yield Logs(options, zone, start, summary).moments(since, until), Details()
         return
     with closing(connect(options.prometheus, options)) as server:
         selector, step = options.selector or "", options.step or 60
         history = PrometheusHistory(server, selector, since, until, step)
-        yield from history.moments(options.exporter, summary)
+        details = PrometheusDetails(server, selector)
+        yield history.moments(options.exporter, summary), details
+        for override in thresholds.overrides:
+            if details.matches_nobody(override, since, until):
+                whom = ", ".join(f"{label} {pattern}" for label, pattern in override.patterns)
+                summary.note(f"The override of {override.name} for {whom} matches no owner.")

@@ -20,7 +20,7 @@ _TOO_SHORT = (
     f"The history is too short to judge: nothing in it was seen for {MIN_SECONDS // 60} minutes "
     f"and {MIN_SAMPLES} samples."
 )
-_OWNER_LABELS = ("user", "namespace", "pod", "workload", "job_id", "job_name")
+_OWNER_LABELS = ("user", "namespace", "pod", "workload", "job_id", "job_name", "account")
 
 
 def caveats(alerts: Sequence[ReplayedAlert], summary: Summary) -> list[str]:
@@ -137,7 +137,7 @@ def as_text(
     facts.append(("Thresholds:", f"{page if thresholds.leak_pages else 'no pages'}, {rest}"))
     if overrides := thresholds.overrides:
         labels = ", ".join(sorted({label for each in overrides for label, _ in each.patterns}))
-        facts.append(("Overrides:", f"{len(overrides)}, for holders whose history has {labels}"))
+        facts.append(("Overrides:", f"{len(overrides)}, by {labels}"))
     lines += plain_lines(table(("", ""), facts))
     if peaks := [
         (_place(gpu, "gpu"), size(peak.used_bytes), size(peak.total_bytes), when(peak.at))
@@ -150,7 +150,8 @@ def as_text(
 def _who(alert: ReplayedAlert | Fill) -> str:
     labels = dict(alert.labels)
     if "pid" in labels:
-        who = f"PID {labels['pid']}" + (f" ({labels['command']})" if "command" in labels else "")
+        name = alert.program or labels.get("command")
+        who = f"PID {labels['pid']}" + (f" ({name})" if name else "")
     elif alert.kind == "cgroup":
         who = "A whole job or container"
     elif alert.kind == "workers":

@@ -38,6 +38,7 @@ class ReplayedAlert(msgspec.Struct, kw_only=True):
     severity: str
     kind: str  # gpu, host, workers, device or cgroup
     labels: Labels  # the memory's and the holder's
+    program: str | None = None  # its script, where `command` is only the interpreter
     starts_at: float
     ends_at: float | None = None  # None if it was still firing when the history ended
     held_bytes: int
@@ -57,3 +58,4 @@ class Fill(NamedTuple):
     labels: Labels
     workload: str  # the same for all lives of one program
     recurrence: Recurrence  # up to and with this time
+    program: str | None

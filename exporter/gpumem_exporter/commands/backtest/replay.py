@@ -29,6 +29,7 @@ from gpumem_exporter.analysis.growth.shapes import find_early_climb
 from gpumem_exporter.model.fullness import is_full
 from gpumem_exporter.model.growth import Outlook
 
+from .details import Details
 from .records import Fill, Labels, Moment, ReplayedAlert
 from .thresholds import Thresholds
 
@@ -67,6 +68,7 @@ def replay(
     moments: Iterable[Moment],
     thresholds: Thresholds,
     on_fill: Callable[[Fill], None] = lambda fill: None,
+    details: Details | None = None,
 ) -> list[ReplayedAlert]:
     """Return the alerts. The moments of any one memory must come in order of time."""
     workloads = Workloads()
@@ -74,7 +76,7 @@ def replay(
     for moment in moments:
         key = (moment.kind, moment.memory)
         if key not in memories:
-            memories[key] = _Memory(thresholds, workloads, on_fill)
+            memories[key] = _Memory(thresholds, workloads, on_fill, details or Details())
         memories[key].add(moment)
     alerts = [alert for memory in memories.values() for alert in memory.alerts]
     return sorted(alerts, key=lambda alert: (alert.starts_at, alert.labels, alert.alertname))
@@ -125,9 +127,15 @@ class _Memory:
     """Follows the holders of one GPU, or of one node's RAM."""
 
     def __init__(
-        self, thresholds: Thresholds, workloads: Workloads, on_fill: Callable[[Fill], None]
+        self,
+        thresholds: Thresholds,
+        workloads: Workloads,
+        on_fill: Callable[[Fill], None],
+        details: Details,
     ) -> None:
         self._thresholds, self._workloads, self._on_fill = thresholds, workloads, on_fill
+        self._details = details
+        self._alert_labels: dict[Holder, dict[str, str]] = {}
         self._lives: dict[Holder, _Life] = {}
         self._outlooks: dict[Holder, Outlook] = {}  # of the previous moment
         self._filling: dict[Holder, _Filling] = {}
@@ -211,6 +219,7 @@ class _Memory:
                 self._count_fill(holder, moment, leaks)
                 self._holders.forget(holder)
                 self._courses.pop(holder, None)
+                self._alert_labels.pop(holder, None)
                 del self._lives[holder], self._filling[holder]
                 for name, _ in [each for each in self._firing if each[1] == holder]:
                     self._end(name, holder, min(moment.time, self._time + _GONE_SECONDS))
@@ -221,7 +230,8 @@ class _Memory:
         age = self._time - began_at + 1
         after = self._workloads.add(workload, str(labels), self._time, age, leaked)
         if after is not before:
-            self._on_fill(Fill(self._time, holder[0], labels, workload, after))
+            program = self._details.program(dict(labels), self._time)
+            self._on_fill(Fill(self._time, holder[0], labels, workload, after, program))
 
     def _begin_life(self, holder: Holder, moment: Moment) -> _Life:
         """Without a pod's or a job's name, a workload is whatever runs in this memory."""
@@ -283,7 +293,9 @@ class _Memory:
         course.add(outlook, confirm(outlook), moment.time)
         if not (least := course.least_time_left(moment.time)):
             del self._courses[holder]
-        thresholds, page = self._thresholds_of(holder), PAGE_NAMES[holder[0]]
+            self._alert_labels.pop(holder, None)  # a whole GPU's next leak may be another job's
+        thresholds = self._thresholds_of(holder, moment) if least else self._thresholds
+        page = PAGE_NAMES[holder[0]]
         severity = "critical" if thresholds.leak_pages else "warning"
         alerts: tuple[tuple[Pace, float, str, str], ...] = (
             ("fast", thresholds.leak_page_seconds, page, severity),
@@ -304,22 +316,31 @@ class _Memory:
         share = free_after_a_stair(outlook, free, total) if moment.kind == "gpu" else None
         if holder[0] == "gpu" and outlook.finding.trend == "levelled_off":
             share = free / total
-        return share is not None and share < self._thresholds_of(holder).headroom_ratio
+        return share is not None and share < self._thresholds_of(holder, moment).headroom_ratio
 
-    def _thresholds_of(self, holder: Holder) -> Thresholds:
-        return self._thresholds.for_owner(dict(_owner(holder)))
+    def _thresholds_of(self, holder: Holder, moment: Moment) -> Thresholds:
+        if not self._thresholds.overrides:
+            return self._thresholds
+        return self._thresholds.for_owner(self._labels_of_alerts(holder, moment))
+
+    def _labels_of_alerts(self, holder: Holder, moment: Moment) -> dict[str, str]:
+        if holder not in self._alert_labels:
+            labels = dict(_labels(holder, moment))
+            self._alert_labels[holder] = self._details.team(labels, moment.time) | labels
+        return self._alert_labels[holder]
 
     def _fire(
         self, name: str, severity: str, holder: Holder, seen: Outlook, moment: Moment, hold: float
     ) -> None:
         """Begin an alert unless it is firing, and keep it for `hold` seconds from now."""
         if not (firing := self._firing.get((name, holder))):
-            life = self._lives.get(holder)
+            life, labels = self._lives.get(holder), self._labels_of_alerts(holder, moment)
             alert = ReplayedAlert(
                 alertname=name,
                 severity=severity,
                 kind=holder[0],
-                labels=_labels(holder, moment),
+                labels=tuple(sorted(labels.items())),
+                program=self._details.program(labels, moment.time),
                 starts_at=moment.time,
                 held_bytes=seen.held_bytes,
                 growth_bytes_per_second=seen.finding.bytes_per_second or None,

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from gpumem_exporter.model.errors import UsageError
 from gpumem_exporter.plumbing import yamlfile
 from gpumem_exporter.plumbing.packaged import ASSETS
 from gpumem_exporter.plumbing.yamlfile import Value
+from gpumem_exporter.prometheus.promql import literal
 
 from .records import Labels
 
@@ -32,6 +34,14 @@ class Override(NamedTuple):
     name: str
     value: float
     patterns: Labels  # a regular expression for each label
+    match: str  # its rule's list of those labels
+
+    @property
+    def specificity(self) -> tuple[int, int]:
+        return min(self.match.count(","), 3), -_BREADTH.get(self.match, 0)
+
+    def is_for(self, labels: Mapping[str, str]) -> bool:
+        return all(re.fullmatch(text, labels.get(label, "")) for label, text in self.patterns)
 
 
 class Thresholds(NamedTuple):
@@ -41,15 +51,15 @@ class Thresholds(NamedTuple):
     leak_warning_seconds: float
     leak_pages: float  # 0 turns every page into a ticket
     headroom_ratio: float
-    overrides: tuple[Override, ...] = ()  # the most specific first
+    overrides: tuple[Override, ...] = ()
 
     def for_owner(self, labels: Mapping[str, str]) -> "Thresholds":
-        """Return the thresholds that apply to a holder with these labels."""
-        values: dict[str, Any] = {
-            override.name: override.value
-            for override in reversed(self.overrides)
-            if all(re.fullmatch(text, labels.get(label, "")) for label, text in override.patterns)
+        """Return a holder's thresholds, by the order of preference in alerts/policy.rules.yaml."""
+        first_lines = {
+            (each.name, each.match): each for each in self.overrides[::-1] if each.is_for(labels)
         }
+        ranked = sorted(first_lines.values(), key=attrgetter("specificity", "value"))
+        values: dict[str, Any] = {each.name: each.value for each in ranked}
         return self._replace(**values) if values else self
 
 
@@ -101,34 +111,34 @@ def _read(file: Path, wanted: Collection[str]) -> dict[str, float]:
 
 
 def _read_overrides(file: Path, wanted: Collection[str]) -> tuple[Override, ...]:
-    """Return the overrides in the order in which alerts/policy.rules.yaml prefers them."""
-
-    def specificity(rule: Value) -> tuple[int, int]:
-        match = rule["labels"]["match"].text()
-        return min(match.count(","), 3), -_BREADTH.get(match, 0)
-
     overrides, known = [], [rule["labels"]["name"].text() for rule in _rules(_PACKAGED, _RECORD)]
-    for rule in sorted(_rules(file, _OVERRIDE_RECORD), key=specificity, reverse=True):
+    for rule in _rules(file, _OVERRIDE_RECORD):
         if (name := rule["labels"]["name"].text()) not in known:
             rule["labels"]["name"].fail(f"{name!r} is no threshold. They are {', '.join(known)}")
         if name in wanted:
             lines = re.split(r"(?<=\))\s*\bor\b", re.sub(r"#.*", "", rule["expr"].text()))
+            match = rule["labels"]["match"].text() if rule["labels"]["match"] else ""
             try:
-                overrides += [_override(name, line) for line in lines]
+                overrides += [_override(name, match, line) for line in lines]
             except (ValueError, re.error) as error:
                 rule["expr"].fail(f"{error}. Give one value for all with --set {name}=VALUE")
     return tuple(overrides)
 
 
-def _override(name: str, line: str) -> Override:
+def _override(name: str, match: str, line: str) -> Override:
     if not (found := _OVERRIDE.fullmatch(line.strip())):
         form = 'VALUE * present_over_time(gpumem_owner_info{LABEL="TEXT"}[1h])'
         raise ValueError(f"{name}: an override must have the form {form}")
+    if "vector" in found["value"]:
+        raise ValueError(f"{name}: an override with vector() matches nobody, so write a number")
     patterns = []
     for label, operator, quoted in re.findall(_MATCHER, found["matchers"]):
         text = json.loads(quoted)
-        patterns.append((label, re.compile(text).pattern if operator == "=~" else re.escape(text)))
-    return Override(name, _value(name, found["value"]), tuple(patterns))
+        patterns.append((label, re.compile(text).pattern if operator == "=~" else literal(text)))
+    labels = sorted({label for label, _ in patterns})
+    if sorted(match.split(",")) != labels:
+        raise ValueError(f'{name}: for this selector, `match` must be "{",".join(labels)}"')
+    return Override(name, _value(name, found["value"]), tuple(patterns), match)
 
 
 def _value(name: str, text: str) -> float:

@@ -329,10 +329,9 @@ _noted.metric(
 @Subjects
 def _unattributed(scrape: Scrape) -> Labelled[int]:
     for labels, device in scrape.devices:
-        size, allocations = device.least_unattributed_bytes or 0, device.allocations or ()
+        size, owner = device.least_unattributed_bytes or 0, device.unattributed_owner
         if size >= _LEAST_UNATTRIBUTED_BYTES and not device.blind:
-            only = allocations[0] if len(allocations) == 1 else None
-            team = allocation_labels(only) | _subject(only.owner) if only else {}
+            team = _team(owner, scrape.snapshot) | _subject(owner)
             action = _text(_action=alert_text.unattributed_action(scrape.snapshot))
             yield labels | team | action, size
 

@@ -499,7 +499,8 @@ def find_outlooks(scrape: Scrape) -> Labelled[Outlook]:
             yield job_labels(cgroup.owner) | {"kind": "cgroup"}, cgroup.outlook
     for labels, device in scrape.devices:
         if device.uncharged:
-            yield labels | {"kind": "device"}, device.uncharged
+            whose = job_labels(device.unattributed_owner)
+            yield labels | whose | {"kind": "device"}, device.uncharged
         for workers in device.workers:
             yield labels | job_labels(workers.owner) | {"kind": "workers"}, workers.outlook
         for holding in device.holdings or ():

@@ -37,9 +37,11 @@ def measure(step: str, mode: str, seconds: float) -> tuple[float, float, float, 
     if done.returncode:
         sys.exit(done.stderr)
     result = json.loads(done.stdout)
-    ratios = result["ratios"]
-    error = statistics.stdev(ratios) / len(ratios) ** 0.5
-    return 1 - statistics.mean(ratios), error, result["steps_per_second"], result["cpu_share"]
+    usual = statistics.mean(result["paused"])
+    pairs = zip(result["paused"], result["working"], strict=True)
+    losses = [(paused - working) / usual for paused, working in pairs]
+    error = statistics.stdev(losses) / len(losses) ** 0.5
+    return statistics.mean(losses), error, usual / probe_steps.SPELL_SECONDS, result["cpu_share"]
 
 
 def main() -> int:

@@ -129,6 +129,13 @@ def test_processes_are_listed_only_after_a_change_and_empty_lists_are_skipped(dr
     assert gpus.changes() == [(200, {7: 200})]
 
 
+def test_creeping_memory_is_listed_less_often_but_a_jump_or_a_fall_at_once(driver, gpus):
+    for mib in (101, 102, 103, 104, 105, 106, 107, 200, 199):
+        driver.charge(7, mib)
+        gpus.poll()
+    assert [used for used, _ in gpus.changes()] == [101, 106, 200, 199]
+
+
 def test_a_new_process_is_found_in_a_list_that_was_empty(driver, gpus):
     driver.charge(8, 300, lists="G")
     gpus.poll()
@@ -216,7 +223,8 @@ def test_mig_instances_are_sampled_and_a_reused_handle_is_ignored(driver, gpus):
 
 
 def test_only_the_latest_samples_are_kept(driver, gpus):
-    for mib in range(1, MAX_SAMPLES + 11):
+    sizes = [40 * step for step in range(1, MAX_SAMPLES + 11)]
+    for mib in sizes:
         driver.charge(7, mib)
         gpus.poll()
-    assert [total for total, _ in gpus.changes()] == [*range(11, MAX_SAMPLES + 11)]
+    assert [total for total, _ in gpus.changes()] == sizes[10:]

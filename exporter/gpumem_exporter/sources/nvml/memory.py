@@ -1,7 +1,8 @@
 """Polls one device's memory, and the processes that hold it, between two readings.
 
 Asking for the device's used memory costs about a fiftieth of listing its processes. So the used
-memory is polled every second, and the processes are listed only when it has changed.
+memory is polled every second, and the processes are listed only when it has changed, and
+less often while it only creeps.
 """
 
 import time
@@ -23,6 +24,8 @@ _ALL_LISTS_SECONDS = 60  # a process list that was empty is read again after thi
 # The driver's own overhead moves a little as processes allocate.
 _OVERHEAD_DRIFT_BYTES = 64 * 2**20
 _WITHOUT_TOTAL_SECONDS = 4.5  # a device with no memory figures (GB10) is listed every fifth poll
+# A list costs most while a process allocates, so growth this small waits for up to five polls.
+_CREEP_BYTES, _CREEP_SECONDS = 32 * 2**20, 4.5
 # The worker can't answer the exporter during an NVML call, so a slow device is polled less often.
 _SLOW_SECONDS, _PAUSE_PER_SLOW_SECOND = 0.5, 10
 
@@ -71,7 +74,7 @@ class MemoryPoller:
         self._sizes: _Sizes | None = None  # None before the first reading
         self._changes: deque[tuple[float, Memory | None, _Sizes]] = deque(maxlen=MAX_SAMPLES)
         self._just_changed = False
-        self._next_poll = 0.0
+        self._next_poll = self._recorded_at = 0.0
         self.has_new_process = False  # a poll found a process that no reading has had yet
         # The rest is as of the last time that all three process lists were read.
         self._all_listed_at = float("-inf")
@@ -119,6 +122,8 @@ class MemoryPoller:
             if steady and uptime() - began < _SLOW_SECONDS:
                 self._steady_record = record
                 return False
+            if self._only_creeps(memory) and uptime() - began < _SLOW_SECONDS:
+                return False
             # After a MIG reconfiguration, the handle may be another instance's.
             if self._card.parent_uuid and not self._is_same_instance():
                 memory = None
@@ -137,6 +142,13 @@ class MemoryPoller:
         while self._changes and self._changes[0][0] <= until:
             self._changes.popleft()
 
+    def _only_creeps(self, memory: Memory | None) -> bool:
+        """Return whether the change is small, and follows a recent one."""
+        if not (memory and self._memory and self._just_changed):
+            return False
+        is_recent = uptime() - self._recorded_at < _CREEP_SECONDS
+        return is_recent and 0 < memory.used - self._memory.used < _CREEP_BYTES
+
     def _is_same_instance(self) -> bool:
         try:
             return bool(pynvml.nvmlDeviceGetUUID(self._handles[0]) == self._card.uuid)
@@ -152,7 +164,7 @@ class MemoryPoller:
             self._changes.append((began, memory, sizes))
             self._steady_record = None
         self._memory, self._sizes, self._just_changed = memory, sizes, changed
-        took = uptime() - began
+        self._recorded_at, took = began, uptime() - began
         pause = took * _PAUSE_PER_SLOW_SECOND if took >= _SLOW_SECONDS else 0
         self._next_poll = began + max(pause, 0 if memory else _WITHOUT_TOTAL_SECONDS)
 

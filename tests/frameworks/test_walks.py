@@ -14,6 +14,14 @@ LEAKS = {  # the path, its reason, its trend, and the bytes that five steps add
     "kept_graph": ("total", "autograd_graph", "accumulating", 15 * MIB),
     "kept_view": ("vectors[*]", "view", "accumulating", 5 * MIB),
     "numpy_view": ("rows[*]", "view", "accumulating", 5 * MIB),
+    "object_column": ("column[*]", "reference", "accumulating", 5 * MIB),
+    "inside_a_library": ("<Collector>.outputs[*]", "reference", "accumulating", 5 * MIB),
+    "generator_that_runs_and_waits": (
+        "stream.<locals>.kept[*]",
+        "reference",
+        "accumulating",
+        5 * MIB,
+    ),
     "kept_weights": ("best[*]", "reference", "accumulating", 5 * WEIGHTS),
     "models_of_a_sweep": ("runs[*]", "reference", "accumulating", 5 * WEIGHTS),
     "hook_that_appends": ("outputs[*]", "hook", "accumulating", 5 * MIB),
@@ -22,7 +30,13 @@ LEAKS = {  # the path, its reason, its trend, and the bytes that five steps add
     "jax_list": ("history[*]", "reference", "accumulating", 5 * MIB),
     "jax_static_argument": ("<Evaluator>", "native", "accumulating", 5 * MIB),
 }
-OTHERS = ["failure_in_a_forward_pass", "failure_in_the_optimizer", "hostile", "beside_training"]
+OTHERS = [
+    "failure_in_building_a_model",
+    "failure_in_a_forward_pass",
+    "failure_in_the_optimizer",
+    "hostile",
+    "beside_training",
+]
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +91,10 @@ def test_what_no_variable_holds_in_an_optimizers_step_is_the_optimizers(results)
     contents = results["failure_in_the_optimizer"]
     assert contents["phase"] == "optimizer"
     assert contents["breakdown"]["optimizer"] == pytest.approx(10 * MIB - 2 * WEIGHTS, rel=0.02)
+
+
+def test_what_no_variable_holds_while_a_model_is_built_is_its_parameters(results):
+    assert results["failure_in_building_a_model"]["breakdown"]["parameters"] == 10 * MIB
 
 
 def test_no_override_or_hook_runs_and_no_tensor_is_kept(results):

@@ -59,6 +59,53 @@ def numpy_view():
     return retainers()
 
 
+def object_column():
+    column = numpy.empty(0, object)
+    for _ in steps():
+        column = numpy.append(column, None)  # a new array each time, as pandas.concat makes
+        column[-1] = batch()
+    return retainers()
+
+
+class Collector:
+    def __init__(self):
+        self.outputs = []
+
+
+def inside_a_library():
+    """As Lightning's Trainer holds the user's module."""
+    holder = torch.utils.data.DataLoader([])
+    holder._iterator = Collector()
+    for _ in steps():
+        holder._iterator.outputs.append(batch())
+    return retainers()
+
+
+def generator_that_runs_and_waits():
+    def produce():
+        kept = []
+        while True:
+            kept.append(batch())
+            walk(False)
+            yield
+
+    stream = produce()
+    for _ in steps():
+        next(stream)
+    return retainers()
+
+
+def failure_in_building_a_model():
+    result = []
+
+    class Failing(torch.nn.Linear):
+        def reset_parameters(self):
+            result.append(contents(10 * MIB))
+
+    Failing(512, 512)
+    return result[0]
+
+
 def kept_weights():
     net, best = model(), []
     for _ in steps():

@@ -7,6 +7,7 @@ import pytest
 
 from gpumem_exporter.probe.agent import sites
 from gpumem_exporter.probe.agent.errors import requested_bytes
+from gpumem_exporter.probe.agent.framework import Counters
 from gpumem_exporter.probe.agent.jax import Jax
 from gpumem_exporter.probe.agent.pools import RUN_PACE
 from gpumem_exporter.probe.agent.sampler import Probe
@@ -69,6 +70,17 @@ def test_jax_devices_with_no_hardware_id_are_numbered_in_order(probe):
     jax = Jax(None, probe)
     jax._clients = lambda: [SimpleNamespace(local_devices=lambda: [object(), object()])]
     assert jax.devices() == [0, 1]
+
+
+def test_a_jax_failure_has_the_live_bytes_of_its_wait_though_xla_has_freed_them(probe, monkeypatch):
+    jax, clock = Jax(None, probe), [100.0]
+    monkeypatch.setattr("gpumem_exporter.probe.agent.pools.monotonic", lambda: clock[0])
+    for live in (*[8 * GIB] * 10, 3 * GIB):
+        clock[0] += 1
+        jax.counters = lambda device, live=live: Counters(live, 8 * GIB, allocations=5)
+        probe._read_pool(jax, 0)
+    probe._note_failure(list(probe.pools.values()), GIB, None, ())
+    assert probe._failure["live_bytes"] == 8 * GIB
 
 
 def test_stacks_of_a_program_that_allocates_very_often_stop_although_it_still_grows(probe):

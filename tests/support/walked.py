@@ -26,5 +26,5 @@ def retainers():
 
 def contents(live_bytes):
     """As if an allocation had failed on this thread just now."""
-    _walker.walk({HOST: live_bytes}, False, walker.Failure(HOST, threading.get_ident()))
+    _walker.walk({HOST: live_bytes}, False, walker.Failure(HOST, live_bytes, threading.get_ident()))
     return _walker.contents

@@ -95,7 +95,10 @@ def describe(retainer: Retainer) -> str:
         items = _ITEMS.get(retainer.item, f"{retainer.item} objects")
         if retainer.reason == "view":
             items = "views"
-        has_vowel_sound = retainer.container[0] in "AEIOaeio" or retainer.container == "lru_cache"
+        has_vowel_sound = retainer.container[0] in "AEIOaeio" or retainer.container in (
+            "lru_cache",
+            "ndarray",
+        )
         article = "an" if has_vowel_sound else "a"
         inside = "" if retainer.path.endswith("[*]") or "[*]" not in retainer.path else "in "
         words.append(f"{inside}{article} {retainer.container} of {retainer.count:,} {items}")
@@ -111,7 +114,10 @@ def describe(retainer: Retainer) -> str:
 
 def fix_for(retainer: Retainer) -> str:
     """Return what to change so that a retainer no longer grows."""
-    name = name_of(retainer).partition("[*]")[0]
+    if retainer.container and retainer.path.endswith("[*]"):
+        name = re.sub(r"(\[\*\])+$", "", retainer.path)
+    else:
+        name = retainer.path.partition("[*]")[0]
     for pattern, fix in _LIBRARY_FIXES.items():
         if retainer.in_library and re.search(pattern, retainer.path, re.IGNORECASE):
             return fix
@@ -121,6 +127,14 @@ def fix_for(retainer: Retainer) -> str:
         return f"A library keeps this, in {name}. Look for its setting or call that releases it."
     if retainer.memory == "host" and "dict" not in retainer.container.lower():
         return f"Write what {name} gathers to disk, keep only a summary, or limit its size."
+    if retainer.trend == "accumulating" and not retainer.container:
+        if retainer.part == "parameters":
+            return f"Delete each layer or adapter that is added to {name} once it is not needed."
+        if retainer.function and retainer.path.isidentifier():
+            return (
+                f"Calls of {retainer.function} pile up, and each keeps its {name}. Cancel or end "
+                "the tasks or threads that never finish."
+            )
     if retainer.trend == "enlarging" or not retainer.container:
         return f"Move each new part of {name} to the CPU, or keep only a summary."
     if "dict" in retainer.container.lower():

@@ -3,6 +3,7 @@
 A retainer is a path from a name in the program to memory: see model/retainers.py.
 """
 
+import math
 import re
 
 from gpumem_exporter.model.probe_record import FailedAllocation, Record
@@ -15,6 +16,7 @@ LEAST_GAINS = 4
 _WASTE = ("garbage", "traceback", "hook", "workspace", "cuda_graph", "notebook_output")
 _WASTE_SHARE = 0.25  # of the pool; less than this is incidental to an out-of-memory
 _ACCUMULATED_SHARE = 0.5  # of live bytes; a step's own values also get larger with its input
+_LOADING_SECONDS = 2  # by which the probe can be late to notice a model's last weights
 _KEY_VALUE_CACHE = re.compile(
     r"past_key_value|kv_?cache|key_cache|value_cache|\.layers\[\*\](\.keys|\.values)?$"
 )
@@ -29,6 +31,11 @@ def keeps_gaining(retainer: Retainer) -> bool:
 def is_optimizer_state(retainer: Retainer) -> bool:
     """Return whether it is one optimizer's state, which its first step fills item by item."""
     return retainer.part == "optimizer" and retainer.path.partition("[*]")[0].endswith(".state")
+
+
+def is_librarys_local(retainer: Retainer) -> bool:
+    """Return whether it is a plain variable of a library's function, which no user can delete."""
+    return retainer.in_library and "." not in retainer.path.partition("[")[0]
 
 
 def growing_retainers(record: Record) -> list[Retainer]:
@@ -73,8 +80,24 @@ def at_failure(record: Record) -> list[Retainer]:
         first = found.get(key)
         found[key] = first._replace(bytes=first.bytes + each.bytes) if first else each
     listed = {key[:2] for key in found}
-    others = [each for each in record.retainers if (each.path, each.reason) not in listed]
+    others = [
+        each
+        for each in record.retainers
+        if (each.path, each.reason) not in listed and not _is_left_by(record.failure, each)
+    ]
     return [retainer for retainer in (*found.values(), *others) if retainer.memory == "gpu"]
+
+
+def _is_left_by(failure: FailedAllocation | None, retainer: Retainer) -> bool:
+    """Return whether it may be the failure's own exception, which keeps the failed step's data."""
+    if not failure or retainer.reason not in ("traceback", "garbage"):
+        return False
+    return retainer.first_gain_at is None or retainer.first_gain_at > failure.time
+
+
+def is_set_up(grew_until: float, loaded_at: float) -> bool:
+    """Return whether growth was over once a model had been loaded."""
+    return grew_until <= loaded_at + _LOADING_SECONDS
 
 
 def blamed_for_failure(record: Record) -> list[Retainer]:
@@ -86,10 +109,13 @@ def blamed_for_failure(record: Record) -> list[Retainer]:
     if not (failure := record.failure):
         return []
     live, reserved = failure.live_bytes or 0, failure.reserved_bytes or 0
-    blamed = []
+    blamed, loaded_at = [], max((pool.loaded_at or 0 for pool in record.pools), default=0)
     for retainer in at_failure(record):
         is_old_graph = retainer.reason == "autograd_graph" and retainer.part != "activations"
-        is_recent = _grew_until(failure, retainer)
+        is_loaded = retainer.part == "parameters" and is_set_up(
+            retainer.last_gain_at or 0, loaded_at
+        )
+        is_recent = _grew_until(failure, retainer) and not is_loaded
         if retainer.reason in _WASTE or is_old_graph:
             pool = reserved if retainer.reason == "cuda_graph" else live
             if retainer.bytes >= _WASTE_SHARE * pool:
@@ -104,13 +130,26 @@ def needed_growth_bytes(record: Record) -> int:
     if not (failure := record.failure):
         return 0
     live = failure.live_bytes or 0
-    return sum(
+    return _activations_of_a_larger_input(failure) + sum(
         retainer.growth_bytes
         for retainer in at_failure(record)
         if (retainer.trend == "enlarging" and not _is_concatenated(retainer, live))
         or (retainer.trend == "bounded" and retainer.reason != "cache")
         or (is_optimizer_state(retainer) and _grew_until(failure, retainer))
     )
+
+
+def _activations_of_a_larger_input(failure: FailedAllocation) -> int:
+    """Return the failing step's activations, if the model had never been fed so much."""
+    if not (contents := failure.contents):
+        return 0
+    is_larger = any(
+        each.fed_to_model
+        and each.usual_shape
+        and math.prod(each.shape) > math.prod(each.usual_shape)
+        for each in contents.inputs
+    )
+    return contents.breakdown.get("activations", 0) if is_larger else 0
 
 
 def _grew_until(failure: FailedAllocation, retainer: Retainer) -> bool:

@@ -9,13 +9,10 @@ from tests.gpu.zoo.cases import CASES, check
 from tests.support.recording import play, replay
 
 RECORDINGS = Path(__file__).parent / "recordings"
-# These have no recording yet, so only tests/gpu/test_zoo.py checks them.
-NOT_RECORDED = ("concatenates", "stored_errors", "repeated_hooks", "four_epochs")
-RECORDED_CASES = [case for case in CASES if not case.name.endswith(NOT_RECORDED)]
 PROGRAMS = sorted((RECORDINGS / "programs").iterdir())
 
 
-@pytest.mark.parametrize("case", RECORDED_CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_account_is_right(case):
     check(case, replay(RECORDINGS / f"{case.name}.json.xz"))
 

@@ -113,6 +113,9 @@ CASES = [
     Case("retained.py preloads_then_waits"),
     death("retained.py forgotten_checkpoint", "does_not_fit", advice="Delete checkpoint"),
     death("retained.py evaluates_with_autograd", "does_not_fit", advice="Evaluate under"),
+    death("retained.py saves_before_it_exits", "does_not_fit", advice="checkpointing"),
+    death("retained.py has_too_much_state", "does_not_fit", advice="with less state"),
+    death("with_jax.py holds_its_state_twice", "does_not_fit", advice="donate_argnums"),
 ]
 
 

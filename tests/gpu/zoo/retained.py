@@ -91,5 +91,25 @@ def evaluates_with_autograd():
     model(torch.randn(16384, 1024, device="cuda"))
 
 
+def saves_before_it_exits():
+    """While it handles the error, that error keeps the failed step's activations."""
+    cap(1500)
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(40))).cuda()
+    time.sleep(3)
+    try:
+        model(torch.randn(16384, 1024, device="cuda"))
+    except torch.OutOfMemoryError:
+        time.sleep(4)
+        raise
+
+
+def has_too_much_state():
+    cap(1500)
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(20))).cuda()
+    optimizer = torch.optim.Adam(model.parameters(), amsgrad=True)
+    model(torch.randn(8, 2048, device="cuda")).sum().backward()
+    optimizer.step()
+
+
 if __name__ == "__main__":
     main(globals())

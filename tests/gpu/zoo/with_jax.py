@@ -69,6 +69,12 @@ def too_many_weights():
     return [block(150) for _ in range(12)]
 
 
+def holds_its_state_twice():
+    params = [block(40) for _ in range(20)]
+    update = jax.jit(lambda old: [weights * 0.99 for weights in old])
+    params = jax.block_until_ready(update(params))
+
+
 def fragments():
     pieces = [block(40) for _ in range(28)]
     del pieces[::2]

@@ -6,7 +6,9 @@ from enum import Enum
 from itertools import accumulate, pairwise
 
 from gpumem_exporter.analysis.retention import (
+    is_librarys_local,
     is_optimizer_state,
+    is_set_up,
     keeps_gaining,
     seconds_between_gains,
 )
@@ -48,7 +50,7 @@ def pattern_of(
     retainer: Retainer, process: ProcessHistory, expected: Sequence[str]
 ) -> Pattern | None:
     """Judge a retainer that grew. Return None if that was only a model being loaded or set up."""
-    if last_grew_at(retainer) <= process.loaded_at + 2 or is_optimizer_state(retainer):
+    if is_set_up(last_grew_at(retainer), process.loaded_at) or is_optimizer_state(retainer):
         return None
     if retainer.trend == "released":
         return Pattern.RELEASED
@@ -140,7 +142,7 @@ def _was_released(retainer: Retainer, process: ProcessHistory) -> bool:
         return False
     # Every local is released when its function returns. That proves nothing if the program ends
     # then, unless a library gathered a result in a local, or the pieces were first joined into one.
-    if retainer.in_library and "." not in retainer.path.partition("[")[0]:
+    if is_librarys_local(retainer):
         return True
     last, end = retainer.last_gain_at or 0, process.record.time
     half = retainer.growth_bytes / 2

@@ -250,14 +250,29 @@ def _before_tear_down(points: Sequence[Point]) -> float:
     return max(seconds for seconds, value in points if value >= level)
 
 
+def _with_latest_growth(site: Site, listings: Sequence[tuple[float, Sequence[Site]]]) -> Site:
+    """Count a line that only ever rose. The probe distrusts its last listings, which a leak of a
+    few steps can't spare."""
+    place = site.file, site.line
+    sizes = [
+        each.bytes for _, sites in listings for each in sites if (each.file, each.line) == place
+    ]
+    if site.growing or len(set(sizes)) < 3 or sizes != sorted(sizes):
+        return site
+    return site._replace(growth_bytes=max(site.growth_bytes, sizes[-1] - sizes[0]), growing=True)
+
+
 def grown_sites(pool: PoolHistory, until: float, leaked_bytes: float = 0) -> tuple[Site, ...]:
     """Return a pool's sites that grew, most growth first, as they were at `until`."""
     listings = [(at, sites) for at, sites in pool.sites if at <= until + 0.3]
     if not listings:
         return ()
     # The very last listing may have caught the start of a tear-down.
-    latest = [sites for at, sites in reversed(listings) if at >= listings[-1][0] - 1]
+    recent = sum(at >= listings[-1][0] - 1 for at, _ in listings)
+    latest = [sites for _, sites in reversed(listings[-max(2, recent) :])]
     listing = max(latest, key=lambda sites: sum(site.growth_bytes for site in sites))
+    if leaked_bytes:
+        listing = tuple(_with_latest_growth(site, listings) for site in listing)
     least = max(1, max(site.growth_bytes for site in listing) / 20)
     sites = [site for site in listing if site.growth_bytes >= least]
     sites = [site for site in sites if site.growing] or sites

@@ -373,8 +373,10 @@ class _Diagnosis:
         return f" {sentence}" if sentence else ""
 
     def _remedies(self) -> list[str]:
-        contents = self.failure.contents
-        return remedies.remedies(contents, self.request, self.room) if contents else []
+        if not (contents := self.failure.contents):
+            return []
+        first = remedies.donation(contents, self.request) if self.failure.framework == "jax" else []
+        return first + remedies.remedies(contents, self.request, self.room)
 
     def _leak(self) -> tuple[str, ...]:
         outside = self.facts.grew_outside_pools and not self.limit

@@ -9,7 +9,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpumem_exporter.analysis.fixes import name_of
-from gpumem_exporter.analysis.retention import is_key_value_cache
+from gpumem_exporter.analysis.retention import (
+    is_key_value_cache,
+    is_librarys_local,
+    is_optimizer_state,
+)
 from gpumem_exporter.model.retainers import Contents, Input, Retainer
 from gpumem_exporter.model.units import size
 
@@ -25,7 +29,8 @@ _SHOWN_SHARE = 0.01  # of live bytes, for a part to be listed
 _WORTHWHILE_SHARE = 0.1  # of live bytes, for a variable to be named or a change to be advised
 _UNUSUAL_FACTOR = 1.5  # an input with this many times its usual elements is an outlier
 _MAX_VARIABLES = _MAX_STEPS = 3
-# Adam and its variants keep two tensors for each parameter.
+_STEP_COUNTERS_SHARE = 0.05  # of the parameters, for what else is in an optimizer's state
+# Adam and its variants keep two tensors for each parameter, or three with AMSGrad.
 _ADAM = re.compile(r"Adam|Lamb", re.IGNORECASE)
 _ALREADY_SMALL = re.compile(r"[48]bit|CPU", re.IGNORECASE)
 
@@ -103,7 +108,11 @@ def _needs(contents: Contents) -> dict[str, int]:
 
 def _adam_state_bytes(contents: Contents) -> int:
     is_adam = _ADAM.search(contents.optimizer) and not _ALREADY_SMALL.search(contents.optimizer)
-    return 2 * contents.trainable_bytes if is_adam else 0
+    if not (is_adam and contents.trainable_bytes):
+        return 0
+    held = sum(each.bytes for each in contents.largest if is_optimizer_state(each))
+    copies = math.ceil(held / contents.trainable_bytes - _STEP_COUNTERS_SHARE)
+    return max(2, copies) * contents.trainable_bytes
 
 
 def _step_temporary_bytes(contents: Contents) -> int:
@@ -139,6 +148,22 @@ def _for_mistakes(contents: Contents) -> Iterator[_Step]:
     if contents.model_training is False:
         frees = contents.graph_bytes
         yield _Step(f"Evaluate under torch.no_grad(): frees {size(frees)}.", frees)
+
+
+def donation(contents: Contents, requested_bytes: int) -> list[str]:
+    """Return the advice for a JAX step that failed while it made a second copy of its state.
+
+    XLA takes a step's temporaries in one piece, so a small request is for one of its outputs.
+    """
+    state = sum(contents.breakdown.get(part, 0) for part in ("parameters", "optimizer"))
+    in_jax = sum(each.bytes for each in contents.largest if is_librarys_local(each))
+    outputs = contents.breakdown.get("unknown", 0) + in_jax
+    if not (0 < requested_bytes <= state / 2 and outputs >= _WORTHWHILE_SHARE * state):
+        return []
+    return [
+        "Give jax.jit donate_argnums for the parameters and the optimizer's state, so that a step "
+        f"does not hold them twice: frees up to {size(state)}."
+    ]
 
 
 def _for_activations(contents: Contents) -> Iterator[_Step]:
@@ -205,6 +230,6 @@ def _for_variables(contents: Contents) -> Iterator[_Step]:
         if variable.capacity:
             text = f"Lower the capacity of {name} ({variable.capacity:,}): it holds {amount}."
             yield _Step(text, variable.bytes)
-        elif not is_key_value_cache(variable):
+        elif not (is_key_value_cache(variable) or is_librarys_local(variable)):
             text = f"Delete {name} once it is used, or keep it on the CPU: frees {amount}."
             yield _Step(text, variable.bytes)

@@ -162,5 +162,14 @@ class NumpyArrays:
         size, viewed = self._nbytes(owner), self._nbytes(array)
         return [Buffer(id(owner), HOST, size, viewed, self._shape(array))]
 
+    def objects(self, array: Any, most: int) -> tuple[int, list[Any]]:
+        """The length and a sample of an array of Python objects, such as a pandas column.
+
+        A subclass is left out, since a slice of it would run its `__array_finalize__`.
+        """
+        if type(array) is not self._class or array.dtype.char != "O" or not array.size:
+            return 0, []
+        return array.size, array.flat[:: -(-array.size // most)].tolist()
+
 
 READERS = {"torch": TorchArrays, "jax": JaxArrays, "cupy": CupyArrays, "numpy": NumpyArrays}

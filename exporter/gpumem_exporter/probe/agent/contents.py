@@ -77,7 +77,8 @@ def contents_of(
     found = sum(breakdown.values())
     if found > live:  # an estimate from a sample, or arrays that share a buffer
         breakdown = Counter({part: size * live // found for part, size in breakdown.items()})
-    breakdown[_REMAINDER.get(activity.phase, "unknown")] += live - sum(breakdown.values())
+    rest = _REMAINDER.get(activity.phase, "parameters" if activity.builds_model else "unknown")
+    breakdown[rest] += live - sum(breakdown.values())
     types = walk.parameter_types.most_common()
     return {
         "breakdown": breakdown,

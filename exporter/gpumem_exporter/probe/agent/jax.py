@@ -21,6 +21,7 @@ _PLACE_OF_FRAME = attrgetter("file_name", "line_num", "function_name")
 class Jax(Framework):
     name = "jax"
     known_versions = ((0, 4), (1, 0))
+    retry_seconds = 10
 
     def __init__(self, module: Any, probe: Listener) -> None:
         super().__init__(module, probe)

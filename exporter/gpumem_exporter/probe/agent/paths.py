@@ -51,6 +51,7 @@ class Path:
     fingerprint = 0  # changes when an item is replaced
     visits = 0
     in_bulk = estimated = fed_to_model = False
+    through_library = False  # it passes a private attribute of a library's object
     unfinished = False  # the walk did not see all that lies behind it
     shape: tuple[int, ...] | None = None  # of the largest array here that needs no gradient
     shape_bytes = -1
@@ -65,6 +66,8 @@ class Path:
         self.part: str = parent.part if parent else "other"
         if parent and parent.in_bulk:
             self.in_bulk = True
+        if parent and parent.through_library:
+            self.through_library = True
 
     def key(self) -> Key:
         if self.parent:

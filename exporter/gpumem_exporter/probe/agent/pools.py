@@ -23,7 +23,7 @@ class Pace(NamedTuple):
     eager: bool  # record stacks whenever that is cheap, and publish every sample
 
 
-RUN_PACE = Pace(0.04, 0.085, 0.25, 1, 4 * MIB, eager=True)
+RUN_PACE = Pace(0.04, 0.17, 0.25, 1, 4 * MIB, eager=True)
 CLUSTER_PACE = Pace(0.2, 0.5, 1.0, 10, 16 * MIB, eager=False)
 
 
@@ -72,7 +72,7 @@ class Pool:
         self.samples: deque[tuple[float, int]] = deque(maxlen=32 if pace.eager else 0)
         self.trigger, self.sites = Trigger(pace), SiteHistory()
         self.live_when_listed = 0
-        self._peaks: deque[tuple[float, int]] = deque(maxlen=4)  # a second or more apart
+        self._past: deque[tuple[float, int, int]] = deque(maxlen=4)  # time, peak and live bytes
 
     def add(self, counters: Counters) -> None:
         now, before = monotonic(), self.counters
@@ -86,15 +86,23 @@ class Pool:
             self.allocated_at = now
         self.counters = counters
         self.peak = max(self.peak, counters.peak, counters.live)
-        if not self._peaks or now >= self._peaks[-1][0] + 1:
-            self._peaks.append((now, self.peak))
+        if not self._past or now >= self._past[-1][0] + 1:
+            self._past.append((now, self.peak, counters.live))
         self.lowest = counters.live if self.lowest is None else min(self.lowest, counters.live)
         self.samples.append((round(now, 3), counters.live))
 
     def usual_peak(self) -> int | None:
         """The peak as it was some seconds ago, before a step that is failing now."""
-        earlier = [peak for time, peak in self._peaks if time <= monotonic() - 2]
+        earlier = [peak for time, peak, _ in self._past if time <= monotonic() - 2]
         return earlier[-1] if earlier else None
+
+    def live_when_refused(self) -> int:
+        """The live bytes while the allocation that has just failed was being tried.
+
+        XLA tries for seconds, and has freed the failed computation's memory when it raises.
+        """
+        since = max(self.allocated_at, monotonic() - self.framework.retry_seconds)
+        return max([self.counters.live, *(live for time, _, live in self._past if time >= since)])
 
     def read_limit(self) -> None:
         with suppress(Exception):  # older versions can't say

@@ -24,6 +24,7 @@ from .walk import Walk
 
 _MOST_GLOBALS, _MOST_FRAMES = 5000, 300
 _IPYTHON_NAME = re.compile(r"_+|_\d+|_i+\d*|_[iod]h|In|Out|exit|quit|get_ipython")
+_MODULES, _BUILDING = "/torch/nn/modules/", ("__init__", "_apply")
 _FORWARD = ("_wrapped_call_impl", "_call_impl")
 _WORTH_FOLLOWING = {True: 16 * 2**20, False: 2**20}  # bytes, by whether they are on the host
 
@@ -33,6 +34,7 @@ class Activity(NamedTuple):
 
     phase: str = ""
     model_training: bool | None = None
+    builds_model: bool = False
 
 
 class Roots:
@@ -95,7 +97,8 @@ class Roots:
         training = {each: _note_model_call(walk, stack) for each, stack in stacks.items()}
         innermost = (steps.get(thread) or [""])[-1]
         phase = "backward" if in_backward else innermost.replace("activations", "forward")
-        return Activity(phase, training.get(thread))
+        builds = any(_is_in(each, _MODULES, _BUILDING) for each in stacks.get(thread, ()))
+        return Activity(phase, training.get(thread), builds)
 
     def _follow_globals(self, walk: Walk, frames: list[FrameType]) -> None:
         modules = {name: namespace_of(sys.modules.get(name)) for name in self._users}
@@ -237,7 +240,7 @@ def _steps(stack: list[FrameType]) -> list[str]:
     """For each frame, the part that its temporaries belong to. Empty outside a training step."""
     parts, part = [], ""
     for frame in stack:
-        if _is_in(frame, "/torch/nn/modules/", _FORWARD):
+        if _is_in(frame, _MODULES, _FORWARD):
             part = "activations"
         elif "/torch/optim/" in frame.f_code.co_filename:
             part = "optimizer"
@@ -248,7 +251,7 @@ def _steps(stack: list[FrameType]) -> list[str]:
 def _note_model_call(walk: Walk, stack: list[FrameType]) -> bool | None:
     """Marks the outermost module's arguments. Returns whether that module is in training mode."""
     for frame in stack:
-        if _is_in(frame, "/torch/nn/modules/", _FORWARD):
+        if _is_in(frame, _MODULES, _FORWARD):
             with suppress(Exception):
                 variables = dict(variables_of(frame))
                 if type(variables["args"]) is tuple and type(variables["kwargs"]) is dict:

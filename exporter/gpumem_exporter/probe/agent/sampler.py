@@ -456,7 +456,7 @@ class Probe:
             recoveries += bool(last and pool and pool.allocated_at > self._failing_since)
             self._failing_since = now
         self._failure = {
-            **(pool.facts() if pool else {}),
+            **({**pool.facts(), "live_bytes": pool.live_when_refused()} if pool else {}),
             "time": now,
             "requested_bytes": size,
             "free_bytes": free,

@@ -140,7 +140,9 @@ class Walking:
         is_new = monotonic() > self._failed_at + _SAME_FAILURE_SECONDS
         if trace or (is_new and allowance.fullness() > 0):
             began = thread_time()
-            self._walk_on_programs_thread(pools, Failure(place, get_ident(), trace))
+            self._walk_on_programs_thread(
+                pools, Failure(place, failed.live_when_refused(), get_ident(), trace)
+            )
             allowance.spend(thread_time() - began)
             self._failed_at, contents = monotonic(), self._walker.contents
             if contents and not self._is_broken:

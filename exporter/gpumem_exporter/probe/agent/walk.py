@@ -134,12 +134,23 @@ class Walk:
             return
         self.seen[id(value)] = value
         path = parent.children.get(label) or self.tree.step(parent, label)
+        if path.through_library and kind.is_users and category in ("instance", "model"):
+            path = self._by_class(kind, path)
         path.visits += 1
         if category == "optimizer":  # after the model, which is the parameters' better name
             self._optimizers.append((value, kind, path, weight))
         else:
             queue = self._queue if path.visits <= _BULK else self._bulk
             queue.append((value, kind, path, weight))
+
+    def _by_class(self, kind: Kind, path: Path) -> Path:
+        """The user's object says more by its class than by a path through a library's insides.
+
+        A path with a container stays, since that may be what grows.
+        """
+        if path.reason != "reference" or "*" in path.key()[0]:
+            return path
+        return self.root(f"<{kind.name}>", path.scope, path.part)
 
     def follow(self, share_of_time: float = 1) -> None:
         """Follows what is queued. What does not fit in that share of the time left, waits."""
@@ -194,13 +205,17 @@ class Walk:
     def _label(self, name: object) -> str:
         return f".{name}" if type(name) is str and name in self.kinds.names else ANY_NAME
 
-    def _attributes(self, pairs: Iterable[tuple[Any, Any]], path: Path, weight: float) -> None:
+    def _attributes(
+        self, pairs: Iterable[tuple[Any, Any]], path: Path, weight: float, of_library: bool = False
+    ) -> None:
         for name, value in islice(pairs, _MOST_ITEMS):
             kind = self.kinds.by_type.get(id(type(value)))
             if kind is None or kind.category != "atom":
                 label = self._label(name)
                 if label == ANY_NAME and self.leads_anywhere(value):
                     self.tree.step(path, label).items += weight
+                elif of_library and label[1] == "_":
+                    self.tree.step(path, label).through_library = True
                 self.add(value, path, label, weight)
 
     def _instance(self, instance: Any, kind: Kind, path: Path, weight: float) -> None:
@@ -213,7 +228,7 @@ class Walk:
             if kind.category == "model":
                 self._model(attributes, path, weight)
             elif id(attributes) not in self.seen:
-                self._attributes(dict.items(attributes), path, weight)
+                self._attributes(dict.items(attributes), path, weight, kind.is_opaque)
             self.seen[id(attributes)] = attributes
             if kind.has_native_fields:
                 named += [attributes, *islice(dict.values(attributes), _MOST_ITEMS)]
@@ -266,30 +281,40 @@ class Walk:
         self._instance(optimizer, kind, path, weight)
 
     def _container(self, container: Any, kind: Kind, path: Path, weight: float) -> None:
-        base, step = kind.base, self.tree.step(path, ITEMS)
-        length = base.__len__(container)
         if kind.package == "optax":
-            step.part = "optimizer"
-        most = max(_FEWEST_ITEMS, _MOST_ITEMS - step.visits)
-        items = sample_of(container, base, most)
-        if items:
-            if not step.container:
-                step.container, step.item = kind.name, self.kinds.of_type(type(items[-1])).name
-                step.capacity = vars(deque)["maxlen"].__get__(container) if base is deque else None
-                step.identity = (id(container), id(items[0]))
-                step.fingerprint = sum(map(id, items))
-            step.items += length * weight
-            step.in_bulk |= length >= _BULK
-            if step.in_bulk:
-                self._count_objects(step, length * weight)
-            each = weight * length / len(items)
-            for item in items:
-                self.add(item, step, "", each)
-            for key in islice(dict.keys(container), len(items)) if base is dict else ():
-                if type(key) is not str:
-                    self.add(key, step, "", each)
+            self.tree.step(path, ITEMS).part = "optimizer"
+        sample = sample_of(container, kind.base, self._room_at(path))
+        self._items(container, kind, kind.base.__len__(container), sample, path, weight)
         if kind.has_dict and type(container) is not OrderedDict:
             self._instance(container, kind, path, weight)
+
+    def _room_at(self, path: Path) -> int:
+        """How many items to read of the next container on this path."""
+        step = path.children.get(ITEMS)
+        return max(_FEWEST_ITEMS, _MOST_ITEMS - step.visits) if step else _MOST_ITEMS
+
+    def _items(
+        self, container: Any, kind: Kind, length: int, items: list[Any], path: Path, weight: float
+    ) -> None:
+        """Follows `items`, a sample of the container's `length`."""
+        if not items:
+            return
+        base, step = kind.base, self.tree.step(path, ITEMS)
+        if not step.container:
+            step.container, step.item = kind.name, self.kinds.of_type(type(items[-1])).name
+            step.capacity = vars(deque)["maxlen"].__get__(container) if base is deque else None
+            step.identity = (id(container), id(items[0]))
+            step.fingerprint = sum(map(id, items))
+        step.items += length * weight
+        step.in_bulk |= length >= _BULK
+        if step.in_bulk:
+            self._count_objects(step, length * weight)
+        each = weight * length / len(items)
+        for item in items:
+            self.add(item, step, "", each)
+        for key in islice(dict.keys(container), len(items)) if base is dict else ():
+            if type(key) is not str:
+                self.add(key, step, "", each)
 
     def _cache(self, cache: Any, kind: Kind, path: Path, weight: float) -> None:
         _, _, capacity, length = kind.base.cache_info(cache)
@@ -326,16 +351,18 @@ class Walk:
     def _generator(self, generator: Any, kind: Kind, path: Path, weight: float) -> None:
         name = {GeneratorType: "gi_frame", CoroutineType: "cr_frame"}.get(kind.base, "ag_frame")
         frame = getattr(generator, name)
-        if frame is None or id(frame) in self.seen:
+        if frame is None:
             return
-        self.seen[id(frame)] = frame
-        # The user's coroutine has the same paths whether it is running or waiting.
-        is_task = kind.base is CoroutineType or path.scope.in_library
-        if is_task and origin(frame.f_code.co_filename) == USERS:
-            self.add_variables(frame)
-        else:
+        is_running, self.seen[id(frame)] = id(frame) in self.seen, frame
+        # The user's code has the same paths whether it is running or waiting.
+        is_users = origin(frame.f_code.co_filename) == USERS
+        if is_users and (kind.base is CoroutineType or path.scope.in_library):
+            if not is_running:
+                self.add_variables(frame)
+        elif is_users or not is_running:
             self._locals(frame, path, weight)
-        for value in gc.get_referents(generator):  # among them, what it awaits or loops over
+        # Among these is what it awaits or loops over.
+        for value in () if is_running else gc.get_referents(generator):
             if type(value) is not dict:
                 self.add(value, path, "", min(weight, 1))
 
@@ -398,7 +425,10 @@ class Walk:
         if node is not None:
             self._graph_queue.append((node, path, weight))
             self._wrappers[id(node)] = node
-        if kind.is_wrapper:
+        if kind.category == "numpy":
+            length, sample = reader.objects(array, self._room_at(path))
+            self._items(array, kind, length, sample, path, weight)
+        elif kind.is_wrapper:
             path.part = part
             self._instance(array, kind, path, weight)
         elif kind.category == "torch":  # asking for its `__dict__` would give it one

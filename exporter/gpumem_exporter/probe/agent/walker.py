@@ -34,6 +34,7 @@ class Failure(NamedTuple):
     """An allocation that has just failed."""
 
     place: Place
+    live: int  # the pool's live bytes
     thread: int
     trace: TracebackType | None = None  # of an uncaught error, whose frames have ended
 
@@ -97,8 +98,8 @@ class Walker:
         try:
             add_caches(walk, caches or {})
             self._record(walk, live or {}, segments, complete)
-            if failure and live:
-                self._record_failure(walk, failure.place, live[failure.place], activity)
+            if failure:
+                self._record_failure(walk, failure.place, failure.live, activity)
         finally:
             walk.tree.discard()
 

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -139,6 +140,8 @@ def reconfigured(name, change):
     file = Path("/run/slurm", name)
     before = file.read_text() if file.exists() else ""
     file.write_text(change(before))
+    # slurmd caches settings by the second in which it read its config, so two must not share one.
+    time.sleep(1)
     slurm("scontrol", "reconfigure")
     try:
         yield

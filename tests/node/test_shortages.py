@@ -1,11 +1,16 @@
 """Too few threads, too many readers, and a pattern that would take for ever."""
 
+import hashlib
 import json
+import math
+import os
 import re
 import select
 import socket
+import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -14,11 +19,12 @@ from hypothesis import example, given, reject
 from hypothesis import strategies as st
 
 from gpumem_exporter.node.watchlist import _with_time_limit
+from gpumem_exporter.sources.host import blocking
 from gpumem_exporter.sources.host.blocking import TimeLimitedReader
 from gpumem_exporter.web.rendering import SharedRenderer
 from gpumem_exporter.web.server import MAX_UNSENT_BYTES, Connections
 from tests.support.standin import MIB
-from tests.support.tools import eventually
+from tests.support.tools import eventually, running
 
 # While the file in the first argument exists, new threads fail as they do at a limit on tasks.
 # Root, who runs CI, is exempt from the real limit.
@@ -59,6 +65,48 @@ def test_with_no_thread_and_a_blocked_read_the_rest_is_unknown(monkeypatch):
     assert reader([1]) == {}
     release.set()
     eventually(lambda: reader([1]) == {1: 1})
+
+
+def compute(seconds):
+    """Uses that much CPU time, mostly outside the interpreter's lock, as a read of /proc does."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        hashlib.sha256(bytes(2**16))
+
+
+@pytest.mark.long
+def test_a_read_that_only_waits_for_a_processor_gets_longer(monkeypatch):
+    monkeypatch.setattr(blocking, "_MAX_STARVED_SECONDS", math.inf)
+    core = {min(os.sched_getaffinity(0))}
+
+    def read_behind_a_busy_process(key):
+        os.sched_setaffinity(0, core)  # both calls change only this thread
+        os.nice(19)
+        compute(0.02)
+        return key
+
+    busy = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    with running(busy, stdout=subprocess.PIPE) as hog:
+        os.sched_setaffinity(hog.pid, core)
+        hog.stdout.readline()
+        assert TimeLimitedReader(read_behind_a_busy_process)([1]) == {1: 1}
+
+
+def test_a_read_that_computes_without_end_is_given_up(monkeypatch):
+    monkeypatch.setattr(blocking, "_MAX_STARVED_SECONDS", math.inf)
+    release = threading.Event()
+
+    def read(key):
+        while not key and not release.is_set():
+            compute(0.001)
+        return key
+
+    reader = TimeLimitedReader(read)
+    try:
+        assert 0 not in reader([0])
+        assert reader.stuck() == {0}
+    finally:
+        release.set()
 
 
 @pytest.mark.parametrize(("shared", "hung_up"), [(True, 0), (False, 6)])

@@ -1,5 +1,6 @@
 """Fixtures for every suite that runs the exporter."""
 
+import os
 import signal
 from contextlib import ExitStack, closing
 
@@ -31,6 +32,19 @@ def library(tmp_path_factory):
 @pytest.fixture
 def driver(tmp_path, library):
     return standin.Driver(tmp_path / "driver", library)
+
+
+@pytest.fixture
+def open_gpu(driver, tmp_path):
+    """An expression with which a puppet opens GPU 0's device file.
+
+    The exporter searches the whole machine for that file's holders. So the file is numbered after
+    this process, or the orphans of suites that run at the same time would be found too.
+    """
+    driver.devices[0].minor = minor = 1000 + os.getpid()
+    driver.save()
+    (tmp_path / "dev").mkdir()
+    return f"os.open('{tmp_path}/dev/nvidia{minor}', os.O_CREAT)"
 
 
 @pytest.fixture

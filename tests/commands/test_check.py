@@ -63,10 +63,9 @@ def test_check_can_refuse_anyone_outside_a_job(driver, check, puppet):
 
 
 @pytest.mark.long
-def test_check_finds_a_dead_owner_and_can_wait_for_it(driver, check, puppet, tmp_path):
+def test_check_finds_a_dead_owner_and_can_wait_for_it(driver, check, puppet, open_gpu):
     child = puppet()
-    (tmp_path / "dev").mkdir()
-    _, holder = child.do(f"os.open('{tmp_path}/dev/nvidia0', os.O_CREAT), fork()")
+    _, holder = child.do(f"{open_gpu}, fork()")
     driver.charge(child.pid, 2566)
     child.kill()
     status, line = check()

@@ -66,12 +66,9 @@ def test_a_reused_pid_is_a_new_process(driver, serve, puppet, tmp_path):
     assert after.value("process_start_time_seconds") > before.value("process_start_time_seconds")
 
 
-def test_a_stranger_with_a_dead_owners_pid_is_not_blamed(driver, serve, puppet, tmp_path):
-    (tmp_path / "dev").mkdir()
+def test_a_stranger_with_a_dead_owners_pid_is_not_blamed(driver, serve, puppet, open_gpu, tmp_path):
     parent = puppet()
-    owner = parent.do(
-        f"fork(lambda: (rename(b'owner'), os.open('{tmp_path}/dev/nvidia0', os.O_CREAT), fork()))"
-    )
+    owner = parent.do(f"fork(lambda: (rename(b'owner'), {open_gpu}, fork()))")
     driver.charge(owner, 2000)
     exporter = serve(config=NO_GRACE)
     exporter.scrape()
@@ -82,9 +79,7 @@ def test_a_stranger_with_a_dead_owners_pid_is_not_blamed(driver, serve, puppet, 
     assert (scrape.owner(owner)["command"], scrape.holders(owner)) == ("owner", holders)
 
 
-def test_another_users_fork_is_never_a_holder(driver, serve, puppet, tmp_path):
-    (tmp_path / "dev").mkdir()
-    open_gpu = f"os.open('{tmp_path}/dev/nvidia0', os.O_CREAT)"
+def test_another_users_fork_is_never_a_holder(driver, serve, puppet, open_gpu):
     puppet().do(f"fork(lambda: (rename(b'web worker'), {open_gpu}, os.setuid(54321)))")
     driver.charge((trainer := puppet()).pid, 2000)
     trainer.do(open_gpu)

@@ -161,10 +161,9 @@ def test_the_health_check_drains_for_a_stopped_holder_unless_it_only_logs(hooks,
 
 
 @once
-def test_the_health_check_drains_for_a_dead_owner(hooks, driver, puppet, tmp_path):
-    (tmp_path / "dev").mkdir()
+def test_the_health_check_drains_for_a_dead_owner(hooks, driver, puppet, open_gpu):
     owner = puppet()
-    _, holder = owner.do(f"os.open('{tmp_path}/dev/nvidia0', os.O_CREAT), fork()")
+    _, holder = owner.do(f"{open_gpu}, fork()")
     driver.charge(owner.pid, 2566)
     owner.kill()
     hooks.health_check()

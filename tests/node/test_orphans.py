@@ -12,12 +12,6 @@ HIDE_OWN_FILES = "libc.prctl(4, 0)"
 
 
 @pytest.fixture
-def open_gpu(tmp_path):
-    (tmp_path / "dev").mkdir()
-    return f"os.open('{tmp_path}/dev/nvidia0', os.O_CREAT)"
-
-
-@pytest.fixture
 def trainer(puppet, driver, open_gpu):
     child = puppet()
     child.do(f"rename(b'train'), {open_gpu}")

@@ -107,12 +107,6 @@ def test_who_believes_the_exporter_that_saw_the_pids_earlier_owner_die():
     assert advise(merged.processes[7], CARD, HERE).command == ""
 
 
-@pytest.fixture
-def open_gpu(tmp_path):
-    (tmp_path / "dev").mkdir()
-    return f"os.open('{tmp_path}/dev/nvidia0', os.O_CREAT)"
-
-
 def rows(*arguments, env):
     found = json.loads(run("who", "--json", *arguments, env=env).stdout)
     return {row["pid"]: row for row in found["gpus"][0]["processes"]}

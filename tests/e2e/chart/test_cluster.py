@@ -251,11 +251,10 @@ def test_the_exporter_recovers_when_the_library_comes_only_to_new_containers(
 
 
 def test_confirm_holders_finds_an_orphans_holder_by_its_open_files(
-    release, driver, puppet, tmp_path
+    release, driver, puppet, open_gpu
 ):
-    (tmp_path / "dev").mkdir()
     owner = puppet()
-    _, holder = owner.do(f"os.open('{tmp_path}/dev/nvidia0', os.O_CREAT), fork(os.setsid)")
+    _, holder = owner.do(f"{open_gpu}, fork(os.setsid)")
     driver.charge(owner.pid, 2566)
     owner.kill()
     values = {"config": {"orphans": {"grace_seconds": 0}}}

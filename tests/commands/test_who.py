@@ -7,7 +7,6 @@ import signal
 import struct
 import sys
 import termios
-from subprocess import PIPE
 
 import pytest
 
@@ -30,11 +29,9 @@ def test_a_new_title_is_shown_and_changes_no_label(driver, serve, puppet):
 
 
 def test_a_kernel_is_named_after_its_notebook(driver, tmp_path):
-    (tmp_path / "ipykernel_launcher.py").write_text("print(flush=True); input()")
+    (tmp_path / "ipykernel_launcher.py").write_text("import time; time.sleep(60)")
     env = environment({"JPY_SESSION_NAME": "/home/me/churn model.ipynb"})
-    command = [sys.executable, "-m", "ipykernel_launcher"]
-    with running(command, env=env, cwd=tmp_path, stdin=PIPE, stdout=PIPE) as kernel:
-        kernel.stdout.readline()  # until its exec is over, a process has no command line
+    with running([sys.executable, "-m", "ipykernel_launcher"], env=env, cwd=tmp_path) as kernel:
         driver.charge(kernel.pid, 100)
         found = json.loads(run("who", "--json", env=driver.environment).stdout)
     assert found["gpus"][0]["processes"][0]["program"] == "churn model.ipynb"

@@ -135,19 +135,23 @@ def drained():
     return reason if state.startswith("drain") else ""
 
 
+def _reconfigure():
+    # slurmd caches settings by the second in which it read its config, so two must not share one.
+    time.sleep(1)
+    slurm("scontrol", "reconfigure")
+
+
 @contextmanager
 def reconfigured(name, change):
     file = Path("/run/slurm", name)
     before = file.read_text() if file.exists() else ""
     file.write_text(change(before))
-    # slurmd caches settings by the second in which it read its config, so two must not share one.
-    time.sleep(1)
-    slurm("scontrol", "reconfigure")
+    _reconfigure()
     try:
         yield
     finally:
         file.write_text(before) if before else file.unlink()
-        slurm("scontrol", "reconfigure")
+        _reconfigure()
 
 
 @contextmanager

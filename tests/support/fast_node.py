@@ -1,5 +1,7 @@
 """The real tracker on real processes, with a clock that a test moves a minute at a time."""
 
+import psutil
+
 from gpumem_exporter.analysis.verdicts.holders import judge
 from gpumem_exporter.config import Config
 from gpumem_exporter.model.hardware import Card, Memory
@@ -16,12 +18,18 @@ class _Host(Procfs):
     def __init__(self):
         super().__init__()
         self.skipped, self.cgroups, self.looks = 0, {}, []
-        self.credentials = TimeLimitedReader(self._credentials_of, timeout=0.4)
+        self.credentials = TimeLimitedReader(self.credentials_of, timeout=0.4)
+        self._own_pids = {it.pid for it in (psutil.Process(), *psutil.Process().parents())}
+
+    def pids(self):
+        """This test's processes. The orphans and containers of other suites would sway verdicts."""
+        self._own_pids |= {child.pid for child in psutil.Process().children(recursive=True)}
+        return {pid: inode for pid, inode in super().pids().items() if pid in self._own_pids}
 
     def uptime(self):
         return super().uptime() + self.skipped
 
-    def _credentials_of(self, pid):
+    def credentials_of(self, pid):
         return _credentials(pid)._replace(placement=parse_cgroup(self.cgroups.get(pid, "0::/")))
 
     def cpu_use(self, pid, thread_ids):

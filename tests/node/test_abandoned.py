@@ -12,6 +12,7 @@ from gpumem_exporter.analysis.merge import with_history
 from gpumem_exporter.analysis.verdicts.leftovers import CheckScope, Outcome, find_leftovers
 from gpumem_exporter.render import metrics
 from gpumem_exporter.render import node_json as report
+from gpumem_exporter.sources.host.blocking import TimeLimitedReader
 from tests.support.exporter import Scrape
 from tests.support.fast_node import GIB, FastNode
 from tests.support.tools import eventually
@@ -151,6 +152,29 @@ def test_a_worker_that_outlives_its_container_is_an_orphan(family, node):
     assert (row.detail, row.free_command) == ("orphan: its container is gone", f"kill {worker}")
     assert Scrape(metrics.render(node.snapshot)).orphan_reason(worker) == "container_gone"
     assert outcome(node) == Outcome.LEFTOVERS
+
+
+@pytest.mark.parametrize(("has_ended", "verdict"), [(True, "orphaned"), (False, "active")])
+def test_an_unread_process_may_be_the_containers_unless_it_has_ended(
+    has_ended, verdict, family, node
+):
+    shim, first, worker = family("containerd-shim", "bash: os.setsid()", "worker")
+    _, health_check = family("containerd-shim", "runc")
+    del node.held[health_check]
+    node.host.cgroups = dict.fromkeys((first, worker), CONTAINER)
+    node.wait(2)
+    kill(first, shim)
+    assert node.wait(3)[worker].verdict == "orphaned"
+
+    def read(pid):
+        if pid != health_check:
+            return node.host.credentials_of(pid)
+        if has_ended:
+            kill(pid)
+        raise PermissionError
+
+    node.host.credentials = TimeLimitedReader(read, timeout=5)
+    assert node.wait(1)[worker].verdict == verdict
 
 
 @pytest.mark.parametrize("ended", ["an exec", "the supervisor"])

@@ -141,7 +141,10 @@ class _Ancestry:
         supervisors = {pid for pid, entry in entries.items() if _supervises(entry)}
         supervised = [pid for pid, entry in entries.items() if entry.stat.parent in supervisors]
         found = self._host.credentials(supervised)
-        return len(found) == len(supervised) and all(
+        # An unread one may be this container's, unless it has just ended, as health checks do.
+        unread = set(supervised) - found.keys()
+        ended = {pid for pid, stat in self._host.stats(unread).items() if stat is None}
+        return unread == ended and all(
             each.placement.container_id != container_id for each in found.values()
         )
 

@@ -141,6 +141,22 @@ def test_a_fork_amid_sampling_leaves_the_child_free_to_exit():
     )
 
 
+def test_a_worker_forked_before_the_first_sample_does_not_claim_its_parents_pool():
+    code = """
+        import os, warnings
+        from counted_pool import CountedPool, probe
+        warnings.simplefilter("ignore")
+        with probe._lock:  # keeps the probe's thread from sampling
+            CountedPool().allocate(1)
+            child = os.fork()
+        if child:
+            os.wait()
+        probe._step()
+        print("parent" if child else "child", len(probe.pools))
+    """
+    assert python(code, with_probe("run")) == "child 0\nparent 1\n"
+
+
 def test_its_thread_takes_no_signal_that_the_program_waits_for():
     code = """
         import os, signal, time
@@ -185,7 +201,6 @@ def test_a_worker_forked_after_the_gpu_was_used_names_what_keeps_its_host_memory
         import os, time
         from counted_pool import CountedPool, probe
         CountedPool().allocate(1)
-        while not probe.pools: time.sleep(0.01)
         cache = {}
         def growing():
             retainers = probe._walking.findings.get("retainers", ())

@@ -67,6 +67,7 @@ class Probe:
         self._thread: ProbeThread | None = None
         self._listing_thread = 0
         self._forking: dict[int, bool] = {}  # by thread: whether its fork stopped our thread
+        self._used_gpu_at_fork = False
         self._sample_costs: deque[float] = deque([0], maxlen=2)
         self.pools: dict[tuple[str, int], Pool] = {}
         self._lock = RLock()
@@ -168,6 +169,14 @@ class Probe:
             stopped = alone and self._thread.stop(self._FORK_WAIT_SECONDS)
         if self._lock.acquire(timeout=self._FORK_WAIT_SECONDS):
             self._forking[get_ident()] = stopped
+        self._used_gpu_at_fork = self._has_used_gpu()
+
+    def _has_used_gpu(self) -> bool:
+        """Asks the frameworks too, since a program may fork before its pool is first sampled."""
+        with suppress(Exception):
+            frameworks = filter(self._is_imported, self._frameworks)
+            return bool(self.pools) or any(it.is_known() and it.devices() for it in frameworks)
+        return False
 
     def _after_fork_in_parent(self) -> None:
         if get_ident() in self._forking:
@@ -177,7 +186,7 @@ class Probe:
                 self._ensure_thread()
 
     def _after_fork_in_child(self) -> None:
-        had_thread, used_gpu = self.thread or self._forking.get(get_ident()), bool(self.pools)
+        had_thread, used_gpu = self.thread or self._forking.get(get_ident()), self._used_gpu_at_fork
         if self.thread:
             next(COLLECTOR.resuming())
         self._thread, self._listing_thread, self._ending = None, 0, "exited"

@@ -67,6 +67,14 @@ def test_the_verdict_follows_the_retainer(verdict, words, items_at, facts):
     assert bool(process.steps) == (verdict != "levelled_off" and "expected" not in words)
 
 
+def test_a_value_that_is_caught_while_it_is_copied_is_no_leak():
+    def copy(t):
+        return 0 if t % 3 == 2 else 50 * steadily(t)
+
+    [process] = account(steadily, other=copy, trend="enlarging").processes
+    assert process.verdict == "growing"
+
+
 @pytest.mark.parametrize("excuse", [{"expected": ["best"]}, {"trend": "bounded", "capacity": 999}])
 def test_growth_that_is_no_leak_does_not_excuse_a_leak_beside_it(excuse):
     [process] = account(steadily, other=lambda t: 100 * t, **excuse).processes

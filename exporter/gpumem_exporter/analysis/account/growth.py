@@ -191,7 +191,8 @@ def _accounts_for(judged: Sequence[tuple[Retainer, Pattern]], by_curve: Growth, 
     concurrent = sum(retainer.growth_bytes for retainer in beside)
     if by_curve.kind != kind:
         return False
-    if trend.pool and concurrent and any(found is Pattern.ENLARGING for _, found in judged):
+    is_enlarging = any(found is Pattern.ENLARGING for _, found in judged)
+    if trend.pool and concurrent and is_enlarging:
         # A leak lifts a step's peak by no more than its floor. Larger inputs lift it by far more.
         middle = (since + trend.until) / 2
         if trend.pool.peak.at(trend.until) - trend.pool.peak.at(middle) > by_curve.bytes:
@@ -200,7 +201,12 @@ def _accounts_for(judged: Sequence[tuple[Retainer, Pattern]], by_curve: Growth, 
     first = min((each.first_gain_at or since for each in beside), default=since)
     grown = by_curve.bytes
     if trend.until - first >= trends.SHORTEST_SECONDS / 2:
-        grown = min(grown, trend.curve.floor(trend.until) - trend.curve.floor(first + 1))
+        level = trend.curve.floor(trend.until)
+        if is_enlarging and grown <= 2 * concurrent / _EXPLAINED_SHARE:
+            # A value exists twice while a larger copy is made, and one second's samples may all
+            # have caught that.
+            level = trend.curve.floor(trend.until, span=max(1, (trend.until - first) / 5))
+        grown = min(grown, level - trend.curve.floor(first + 1))
     return bool(concurrent) and concurrent >= _EXPLAINED_SHARE * grown
 
 

@@ -55,9 +55,9 @@ class Curve:
         index = bisect_right(self.points, seconds, key=itemgetter(0))
         return self.points[index - 1][1] if index else 0
 
-    def floor(self, seconds: float) -> int:
-        """Return the lowest value in the second up to that time."""
-        recent = (value for at, value in self.points if seconds - 1 <= at <= seconds)
+    def floor(self, seconds: float, span: float = 1) -> int:
+        """Return the lowest value in the `span` seconds up to that time."""
+        recent = (value for at, value in self.points if seconds - span <= at <= seconds)
         return min(recent, default=self.at(seconds))
 
     def _thin(self) -> None:

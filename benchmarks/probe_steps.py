@@ -1,22 +1,20 @@
 """The program that benchmarks.probe_overhead times: `probe_steps.py STEP SECONDS [stacks]`.
 
-Two runs of one program differ by more than the probe costs. So one process alternates between
-spells with the probe at work and spells with it (and `run`) paused, and prints the steps of each.
+It prints, as JSON, when each step ended and when the probe was awake. With `stacks`, it prints what
+recording them adds to each allocation instead.
 """
 
 import json
-import os
-import signal
 import sys
+import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
-SPELL_SECONDS = 0.1  # short, so that the machine's drift is the same in both of a pair
 _WARM_UP_SECONDS = 3
+_STEPS_IN_A_TURN = 4
+_EXTRA_FRAMES = 30  # which make the stacks as deep as a real trainer's
 Step = Callable[[], object]  # it returns once the GPU has finished
 
 
@@ -37,12 +35,29 @@ def torch_step(width: int, depth: int, rows: int) -> Step:
     return step
 
 
+def leaking_step() -> Step:
+    torch, train = import_module("torch"), torch_step(64, 16, 8)
+    kept = [torch.empty(2**30, device="cuda")]
+
+    def step() -> None:
+        train()
+        kept.append(torch.empty(2**12, device="cuda"))
+
+    return step
+
+
+def python_step() -> Step:
+    """It holds the GIL nearly all the time, and allocates seldom enough for `run` to record."""
+    numbers = import_module("torch").ones(256, device="cuda")
+    return lambda: (numbers * sum(n % 3 for n in range(100_000)))[0].item()
+
+
 def array_step(module: str) -> Step:
     numbers = import_module(module).ones(256)
 
     def step() -> float:
         result = numbers
-        for _ in range(50):
+        for _ in range(20):
             result = result * 0.5 + numbers
         return float(result[0])
 
@@ -52,84 +67,80 @@ def array_step(module: str) -> Step:
 STEPS: dict[str, Callable[[], Step]] = {
     "torch-compute-bound": lambda: torch_step(4096, 4, 8192),
     "torch-launch-bound": lambda: torch_step(64, 16, 8),
+    "torch-python-bound": python_step,
+    "torch-leaking": leaking_step,
     "jax-launch-bound": lambda: array_step("jax.numpy"),
     "cupy-launch-bound": lambda: array_step("cupy"),
 }
 
 
-class Spells:
-    """Lets the probe work in every other spell. Its clock stands still in the others."""
+def ends_of_steps(take: Step, seconds: float) -> list[float]:
+    ends = [time.monotonic()]
+    while ends[-1] < ends[0] + seconds:
+        take()
+        ends.append(time.monotonic())
+    return ends
 
-    def __init__(self, always_record: bool) -> None:
-        hooks: list[Any] = sys.meta_path
-        [self._probe] = [hook for hook in hooks if type(hook).__name__ == "Probe"]
-        self.began = time.monotonic()
-        self.probe_seconds = 0.0  # of CPU, which bounds the time for which it held the GIL
-        for name in ("sampler", "schedule", "pools"):
-            vars(sys.modules[f"gpumem_probe.{name}"])["monotonic"] = self._probes_clock
-        self._step, self._probe._thread._step = self._probe._step, self._step_if_at_work
-        if always_record:
-            self._probe._stacks_are_cheap = lambda now: True
 
-    def _place(self, now: float) -> tuple[float, float]:
-        """The number of this pair of spells, and the seconds since it began."""
-        return divmod(now - self.began, 2 * SPELL_SECONDS)
+def time_wakes(probe: Any, take: Step, seconds: float, is_leaking: bool) -> dict[str, object]:
+    wakes, stack_seconds = [], []
+    wake, decide_on_stacks = probe._thread._step, probe._decide_on_stacks
 
-    def _probes_clock(self) -> float:
-        pair, seconds = self._place(time.monotonic())
-        return self.began + pair * SPELL_SECONDS + min(seconds, SPELL_SECONDS)
+    def timed_wake() -> object:
+        began = time.monotonic()
+        pause = wake()
+        wakes.append((began, time.monotonic()))
+        return pause
 
-    def _step_if_at_work(self) -> float:
-        pair, seconds = self._place(time.monotonic())
-        if seconds >= SPELL_SECONDS:
-            for framework in self._probe._frameworks:
-                framework.record_stacks(False)
-            return 2 * SPELL_SECONDS - seconds
-        began, pause = time.thread_time(), self._step()
-        self.probe_seconds += time.thread_time() - began
-        spells, rest = divmod(self._probes_clock() + pause - self.began, SPELL_SECONDS)
-        due = 2 * spells * SPELL_SECONDS + rest
-        if self._probe._recording_since is not None:  # its own thread has to end the recording
-            due = min(due, (2 * pair + 1) * SPELL_SECONDS)
-        return max(0.0, float(self.began + due - time.monotonic()))
+    def count_stacks() -> None:
+        if probe._recording_since is not None:
+            stack_seconds.append(probe._cost_of_stacks())
+        decide_on_stacks()
 
-    def steps_in_each(self, take: Step, seconds: float) -> list[float]:
-        """Steps in each whole spell, starting with one of work. A step at an edge is shared."""
-        first = 2 * (int(self._place(time.monotonic())[0]) + 1)
-        watcher, counts = int(os.getenv("GPUMEM_RUN", "0")), defaultdict[int, float](float)
-        start = (time.monotonic() - self.began) / SPELL_SECONDS
-        last = first + 2 * int(seconds / SPELL_SECONDS / 2)
-        while start < last:
+    if is_leaking:  # as after a long leak, which has used up what the allowances start with
+        schedule = probe._walking._schedule
+        for allowance in (probe._stack_allowance, schedule.walking, schedule.searching):
+            allowance.spend(allowance._left)
+    probe._thread._step, probe._decide_on_stacks = timed_wake, count_stacks
+    ends = ends_of_steps(take, seconds)
+    # A leak records in bursts, minutes apart, that take all that the allowance has gained.
+    share = probe._stack_allowance.share if is_leaking else sum(stack_seconds) / seconds
+    return {"ends": ends, "wakes": wakes, "share_for_stacks": share}
+
+
+def time_stacks(probe: Any, take: Step, seconds: float, depth: int) -> dict[str, object]:
+    """Takes turns with and without recording, on this thread in place of the probe's."""
+    if depth:
+        return time_stacks(probe, take, seconds, depth - 1)
+    probe._thread.stop(5)
+    probe._thread.ident = threading.get_ident()
+    [framework] = probe._frameworks
+
+    def turn(recording: bool) -> tuple[float, int]:
+        framework.record_stacks(recording)
+        allocations, began = framework.counters(0).allocations or 0, time.monotonic()
+        for _ in range(_STEPS_IN_A_TURN):
             take()
-            end = (time.monotonic() - self.began) / SPELL_SECONDS
-            for spell in range(int(start), int(end) + 1):
-                counts[spell] += (min(end, spell + 1) - max(start, spell)) / (end - start)
-            if watcher and int(start) != int(end):
-                # `run` reads the driver after 0.2 s of real time, so every other spell of work.
-                os.kill(watcher, signal.SIGSTOP if int(end) % 4 else signal.SIGCONT)
-            start = end
-        if watcher:
-            os.kill(watcher, signal.SIGCONT)
-        return [counts[spell] for spell in range(first, last)]
+        return time.monotonic() - began, (framework.counters(0).allocations or 0) - allocations
 
-
-def pin_all_but_the_probe() -> None:
-    """Hand-overs between the program's threads on different cores are most of the noise."""
-    core = max(os.sched_getaffinity(0))
-    for thread in Path("/proc/self/task").iterdir():
-        if (thread / "comm").read_text().strip() != "gpumem-probe":
-            os.sched_setaffinity(int(thread.name), {core})
+    added, usual, until = [], [], time.monotonic() + seconds
+    while time.monotonic() < until:
+        (recorded, allocations), (plain, _) = turn(True), turn(False)
+        added.append((recorded - plain) / allocations)
+        usual.append(plain / allocations)
+    probe._thread.ident = 0
+    return {"added": added, "usual": usual, "reckoned": framework.seconds_per_stack}
 
 
 def main(name: str, seconds: str, stacks: str = "") -> None:
-    take, warm_at = STEPS[name](), time.monotonic() + _WARM_UP_SECONDS
-    while time.monotonic() < warm_at:
-        take()
-    pin_all_but_the_probe()
-    spells = Spells(always_record=bool(stacks))
-    counts = spells.steps_in_each(take, float(seconds))
-    share = spells.probe_seconds / (float(seconds) / 2)
-    print(json.dumps({"working": counts[::2], "paused": counts[1::2], "cpu_share": share}))
+    take = STEPS[name]()
+    take()  # which compiles, or loads libraries
+    ends_of_steps(take, _WARM_UP_SECONDS)
+    [probe] = [hook for hook in sys.meta_path if type(hook).__name__ == "Probe"]
+    if stacks:
+        print(json.dumps(time_stacks(probe, take, float(seconds), _EXTRA_FRAMES)))
+    else:
+        print(json.dumps(time_wakes(probe, take, float(seconds), name == "torch-leaking")))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from gpumem_exporter.probe.agent import sites
 from gpumem_exporter.probe.agent.errors import requested_bytes
 from gpumem_exporter.probe.agent.framework import Counters
 from gpumem_exporter.probe.agent.jax import Jax
-from gpumem_exporter.probe.agent.pools import RUN_PACE
+from gpumem_exporter.probe.agent.pace import RUN_PACE
 from gpumem_exporter.probe.agent.sampler import Probe
 from gpumem_exporter.probe.agent.sites import describe_site
 from gpumem_exporter.probe.agent.torch import Torch

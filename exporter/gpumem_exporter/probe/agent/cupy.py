@@ -17,6 +17,7 @@ from .sites import USERS, Stack, origin, stack_of
 class Cupy(Framework):
     name = "cupy"
     known_versions = ((10, 0), (16, 0))
+    seconds_per_stack = 7e-6
 
     def __init__(self, module: Any, probe: Listener) -> None:
         super().__init__(module, probe)

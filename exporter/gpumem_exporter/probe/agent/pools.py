@@ -5,26 +5,12 @@ from __future__ import annotations
 from collections import deque
 from contextlib import suppress
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 from .cuda import CUDA
 from .framework import Counters, Framework
+from .pace import Pace
 from .sites import SiteHistory
-
-MIB = 2**20
-
-
-class Pace(NamedTuple):
-    sample_seconds: float
-    busy_sample_seconds: float  # while the program allocates often and nothing grows
-    publish_seconds: float
-    walk_seconds: float  # the shortest time between walks while nothing rises
-    rise_bytes: int  # the least rise in live bytes that is worth recording stacks for
-    eager: bool  # record stacks whenever that is cheap, and publish every sample
-
-
-RUN_PACE = Pace(0.04, 0.17, 0.25, 1, 4 * MIB, eager=True)
-CLUSTER_PACE = Pace(0.2, 0.5, 1.0, 10, 16 * MIB, eager=False)
 
 
 class Trigger:
@@ -40,7 +26,7 @@ class Trigger:
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
         self._floors: list[deque[int]] = [deque(maxlen=kept) for kept in self._FLOORS_KEPT]
-        self._count = 0
+        self._count, self._ended_at = 0, [monotonic()] * len(self._FLOORS_KEPT)
         self.until = 0.0
 
     def add(self, now: float, floor: int) -> None:
@@ -50,11 +36,11 @@ class Trigger:
             if self._count % 4**level:
                 return
             floors.append(floor)
+            window, self._ended_at[level] = now - self._ended_at[level], now
             latest = list(floors)[-4:]
             if len(latest) >= 3 and floor == max(floors):
                 rise = min(latest[-1] - latest[-2], latest[-2] - latest[-3])
                 if rise >= self._pace.rise_bytes:
-                    window = 4**level * self._pace.publish_seconds
                     self.until = max(self.until, now + 2.5 * window)
             floor = min(latest)
 

@@ -6,7 +6,7 @@ import atexit
 import os
 import sys
 from _thread import RLock, get_ident
-from collections import Counter, deque
+from collections import Counter
 from contextlib import suppress
 from itertools import islice, starmap
 from time import monotonic, thread_time
@@ -20,10 +20,11 @@ from .errors import out_of_memory_text, requested_bytes
 from .framework import Framework, is_being_imported
 from .interpreter import COLLECTOR, harmless, unobserved
 from .jax import Jax
+from .pace import MIB, Allowance, Pace, Sampling
 from .pause import collection_disabled
-from .pools import MIB, Pace, Pool
+from .pools import Pool
 from .record_file import RecordFile
-from .schedule import Allowance, Walking
+from .schedule import Walking
 from .sites import (
     Stack,
     cell_line,
@@ -47,8 +48,7 @@ class Probe:
 
     __module__ = "gpumem_probe"  # lets a second copy of the probe see that one is running
 
-    _SECONDS_PER_STACK = 3e-6  # about what recording adds to each allocation
-    _SHARE_FOR_STACKS = 0.003  # of the program's time; that is 1,000 allocations a second
+    _SHARE_FOR_STACKS = 0.002  # of the program's time, for recording and listing them
     _RECORDING_SECONDS = 30  # on a cluster, the longest recording once a line has been named
     _REST_FACTOR = 20  # and the rest after it, as a multiple of its length
     _FORK_WAIT_SECONDS = 2
@@ -68,7 +68,7 @@ class Probe:
         self._listing_thread = 0
         self._forking: dict[int, bool] = {}  # by thread: whether its fork stopped our thread
         self._used_gpu_at_fork = False
-        self._sample_costs: deque[float] = deque([0], maxlen=2)
+        self._sampling = Sampling(self.pace)
         self.pools: dict[tuple[str, int], Pool] = {}
         self._lock = RLock()
         self._ending = "running"
@@ -148,6 +148,7 @@ class Probe:
     def start_thread(self) -> None:
         """For an adapter whose framework may have a pool from now on."""
         self._expects_pools = True
+        self._sampling.expect_rise()
         if self._thread and self.thread:
             self._thread.wake()
         self._ensure_thread()
@@ -212,25 +213,23 @@ class Probe:
             except Exception as error:
                 self.note("every framework", f"stopped by {error!r}")
                 return None
-        if not self._expects_pools:
-            return self._idle_seconds
-        busy = self._recording_since is None
-        pause = self.pace.busy_sample_seconds if busy else self.pace.sample_seconds
-        return max(pause, 100 * min(self._sample_costs))  # some pools are slow to count
+        return self._sampling.pause() if self._expects_pools else self._idle_seconds
 
     def _sample_and_publish(self) -> None:
         now, began = monotonic(), thread_time()
         if search := now >= self._search_at or not self.pools:
             self._search_at = now + 1
         self._sample(look_for_pools=search)
-        self._sample_costs.append(thread_time() - began)
-        self._walking.walk_if_due(self.pools.values())
+        # Walks and listings have their own allowances.
+        paid = self._walking.walk_if_due(self.pools.values())
         if now - self._published_at >= self.pace.publish_seconds * 0.95:
             self._decide_on_stacks()
-            self._list_sites_if_due()
+            paid += self._list_sites_if_due()
             self._publish()
         for framework in self._frameworks:
             self._switch_stacks(framework)
+        peaks = {key: pool.peak for key, pool in self.pools.items()}
+        self._sampling.sampled(peaks, thread_time() - began - paid)
 
     def _segments(self) -> list[dict[str, Any]] | None:
         self._listing_thread = get_ident()
@@ -335,20 +334,21 @@ class Probe:
     def _cost_of_stacks(self) -> float:
         """The seconds that recording takes, or would have taken, since the last record."""
         pools = [pool for pool in self.pools.values() if pool.framework.has_sites]
-        return self._SECONDS_PER_STACK * sum(pool.new_allocations for pool in pools)
+        return sum(pool.new_allocations * pool.framework.seconds_per_stack for pool in pools)
 
-    def _list_sites_if_due(self) -> None:
+    def _list_sites_if_due(self) -> float:
+        """Returns the CPU seconds that it took."""
         now, pools = monotonic(), self.pools.values()
         changed = any(abs(pool.counters.live - pool.live_when_listed) >= MIB for pool in pools)
-        if self._recording_since is not None and changed and now >= self._list_at:
-            growing = any(now < pool.trigger.until for pool in pools)
-            # Listing stops the program, so it gets a small share of the time.
-            seconds, is_urgent = (
-                self._list_sites(),
-                self._stack_allowance.fullness() > 0 and growing,
-            )
-            self._stack_allowance.spend(seconds if is_urgent else 0)
-            self._list_at = now + seconds * (50 if is_urgent else 400)
+        growing = any(now < pool.trigger.until for pool in pools)
+        # Listing stops the program, so most of the allowance is kept for when memory grows.
+        is_affordable = self._stack_allowance.fullness() > (0 if growing else 0.6)
+        if self._recording_since is None or now < self._list_at or not (changed and is_affordable):
+            return 0
+        seconds = self._list_sites()
+        self._stack_allowance.spend(seconds)
+        self._list_at = now + seconds * (50 if growing else 400)
+        return self._listing_seconds
 
     def _list_sites(self) -> float:
         """Lists each pool's live blocks by site. Returns the seconds that a listing takes."""

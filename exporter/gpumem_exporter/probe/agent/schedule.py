@@ -15,12 +15,13 @@ from typing import Any
 
 from .arrays import HOST, Place
 from .interpreter import unobserved
+from .pace import Allowance, Pace
 from .pause import collection_disabled
-from .pools import Pace, Pool
+from .pools import Pool
 from .sites import stack_of_backward
 from .walker import Failure, Snapshot, Walker
 
-_LONGEST_WAIT_FOR_BACKWARD = 2  # seconds
+_SECONDS_TO_AWAIT_BACKWARD, _SAMPLES_TO_AWAIT_BACKWARD = 2, 8  # a walk waits for both
 _SAME_FAILURE_SECONDS = 0.1
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _RISE = 0.02  # of the highest level that has been walked
@@ -34,23 +35,6 @@ def resident_bytes() -> int:
             return int(file.read().split()[1]) * _PAGE_BYTES
     except OSError:
         return 0
-
-
-class Allowance:
-    """Seconds that may be spent. It starts full, and refills at a share of the time that passes."""
-
-    def __init__(self, seconds: float, share: float) -> None:
-        self.share, self._most, self._left, self._at = share, seconds, seconds, monotonic()
-
-    def fullness(self) -> float:
-        now = monotonic()
-        self._left = min(self._most, self._left + (now - self._at) * self.share)
-        self._at = now
-        return self._left / self._most
-
-    def spend(self, seconds: float) -> None:
-        self.fullness()
-        self._left -= seconds
 
 
 class Schedule:
@@ -107,13 +91,13 @@ class Walking:
         self._walker, self._schedule = Walker(snapshot), Schedule(pace)
         self._is_broken = False
         self._due_since = self._failed_at = self._resident_at = 0.0
-        self._resident = self._modules = 0
+        self._resident = self._modules = self._samples_due = 0
         self._contents: dict[Place, dict[str, Any]] = {}
         self._caches: dict[str, tuple[int, int]] = {}
         self.findings: dict[str, Any] = {}  # the record's `retainers` and `walks`
 
-    def walk_if_due(self, pools: Collection[Pool]) -> None:
-        """For the probe's thread."""
+    def walk_if_due(self, pools: Collection[Pool]) -> float:
+        """For the probe's thread. Returns the CPU seconds that a walk took."""
         now = monotonic()
         if now >= self._resident_at + self._pace.publish_seconds:
             self._resident, self._resident_at = resident_bytes(), now
@@ -124,13 +108,18 @@ class Walking:
         modules, self._modules = self._modules, len(sys.modules)
         is_importing = modules != self._modules  # which raises resident memory, and is no leak
         if self._is_broken or is_importing or not self._schedule.is_due(levels):
-            return
-        self._due_since = self._due_since or now
-        if stack_of_backward() and now < self._due_since + _LONGEST_WAIT_FOR_BACKWARD:
-            return  # graphs and gradients can't be read during it
-        began, self._due_since = thread_time(), 0
+            return 0
+        self._due_since, self._samples_due = self._due_since or now, self._samples_due + 1
+        if stack_of_backward() and (
+            now < self._due_since + _SECONDS_TO_AWAIT_BACKWARD
+            or self._samples_due < _SAMPLES_TO_AWAIT_BACKWARD
+        ):
+            return 0  # graphs and gradients can't be read during it
+        began, self._due_since, self._samples_due = thread_time(), 0, 0
         self._walk(pools, may_search=self._schedule.searching.fullness() > 0)
-        self._schedule.walked(levels, thread_time() - began, self._walker.search_seconds)
+        seconds = thread_time() - began
+        self._schedule.walked(levels, seconds, self._walker.search_seconds)
+        return seconds
 
     def contents(
         self, pools: Collection[Pool], failed: Pool, trace: TracebackType | None

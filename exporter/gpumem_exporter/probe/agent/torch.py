@@ -82,6 +82,8 @@ class Torch(Framework):
                     arguments and arguments[0]
                 )
                 # PyTorch ties part of a recording to its thread, so ours has to end it.
+                if self._recording and self.probe.thread:
+                    self.probe.start_thread()  # wakes it
                 deadline = monotonic() + 1
                 while self._recording and self.probe.thread and monotonic() < deadline:
                     sleep(0.005)

@@ -76,8 +76,8 @@ def _start(mode: str) -> None:
         ours = importer.standard_modules
         _take_modules({name for name in ours if name[0] != "_" or name.endswith("__")})
         sys.modules.update(set_aside)  # type: ignore[arg-type]
-    pools, sampler = sys.modules[f"{__name__}.pools"], sys.modules[f"{__name__}.sampler"]
-    sampler.Probe(pools.RUN_PACE if mode == "run" else pools.CLUSTER_PACE).install()
+    pace, sampler = sys.modules[f"{__name__}.pace"], sys.modules[f"{__name__}.sampler"]
+    sampler.Probe(pace.RUN_PACE if mode == "run" else pace.CLUSTER_PACE).install()
 
 
 def _report(error: Exception) -> None:

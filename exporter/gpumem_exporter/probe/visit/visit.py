@@ -16,15 +16,15 @@ from typing import Any
 from ..agent.arrays import Place
 from ..agent.framework import Framework, is_being_imported
 from ..agent.interpreter import COLLECTOR, harmless, unobserved
-from ..agent.pools import MIB, Pace
+from ..agent.pace import MIB, Allowance, Pace
 from ..agent.record_file import RecordFile
 from ..agent.retainers import RetainerHistory, Series
 from ..agent.sampler import FRAMEWORK_OF, Probe
-from ..agent.schedule import Allowance, Schedule
+from ..agent.schedule import Schedule
 from ..agent.thread import ProbeThread
 from ..agent.torch import Torch
 
-_PACE = Pace(0.05, 0.085, 0.25, 0.5, MIB, eager=True)
+_PACE = Pace(0.05, 0.085, 0.25, 0.5, MIB, eager=True, sampling_share=0.03)
 _SHARE_FOR_WALKS = 0.05  # of the program's time
 
 

@@ -1,0 +1,76 @@
+"""How often the probe wakes, and the allowances that keep its work to a small share of the time."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping
+from time import monotonic
+from typing import NamedTuple
+
+MIB = 2**20
+_STEEP_RISE = 0.05  # of a pool's peak
+_RISE_SECONDS = 2  # for which samples then come faster
+
+
+class Pace(NamedTuple):
+    rising_sample_seconds: float  # while memory rises steeply
+    sample_seconds: float
+    publish_seconds: float
+    walk_seconds: float  # the shortest time between walks while nothing rises
+    rise_bytes: int  # the least rise in live bytes that is worth a closer look
+    eager: bool  # record stacks whenever that is cheap, and publish every sample
+    sampling_share: float = 0.003  # of the program's time
+
+
+RUN_PACE = Pace(0.04, 0.5, 0.25, 1, 4 * MIB, eager=True)
+CLUSTER_PACE = Pace(0.2, 0.5, 1.0, 10, 16 * MIB, eager=False)
+
+
+class Allowance:
+    """Seconds that may be spent. It starts full, and refills at a share of the time that passes."""
+
+    def __init__(self, seconds: float, share: float) -> None:
+        self.share, self._most, self._left, self._at = share, seconds, seconds, monotonic()
+
+    def fullness(self) -> float:
+        now = monotonic()
+        self._left = min(self._most, self._left + (now - self._at) * self.share)
+        self._at = now
+        return self._left / self._most
+
+    def spend(self, seconds: float) -> None:
+        self.fullness()
+        self._left -= seconds
+
+
+class Sampling:
+    """Spaces the samples, which take the pace's share of the time except in a steep rise."""
+
+    # What a wake costs a busy program beyond the probe's CPU time: its thread sleeps until it has
+    # the GIL back, and resumes with cold caches.
+    _HAND_OVER_SECONDS = 0.001
+    _SHARE_IN_A_RISE = 0.03
+
+    def __init__(self, pace: Pace) -> None:
+        self._pace, self._rising_until = pace, 0.0
+        self._costs: deque[float] = deque([0], maxlen=3)
+        self._peaks: dict[tuple[str, int], int] = {}  # by pool, as of its last steep rise
+
+    def expect_rise(self) -> None:
+        self._rising_until = monotonic() + _RISE_SECONDS
+
+    def sampled(self, peaks: Mapping[tuple[str, int], int], cpu_seconds: float) -> None:
+        """Only a peak that is well above the last counts, which limits the number of rises."""
+        self._costs.append(cpu_seconds + self._HAND_OVER_SECONDS)
+        for pool, peak in peaks.items():
+            before = self._peaks.get(pool)
+            if before is None or peak >= before + max(self._pace.rise_bytes, _STEEP_RISE * before):
+                self._peaks[pool] = peak
+                self.expect_rise()
+
+    def pause(self) -> float:
+        """The seconds until the next sample."""
+        cost = min(self._costs)  # since a sample can be slow by chance
+        if monotonic() < self._rising_until:
+            return max(self._pace.rising_sample_seconds, cost / self._SHARE_IN_A_RISE)
+        return max(self._pace.sample_seconds, cost / self._pace.sampling_share)

@@ -5,11 +5,13 @@ recording them adds to each allocation instead.
 """
 
 import json
+import math
 import sys
 import threading
 import time
 from collections.abc import Callable
 from importlib import import_module
+from itertools import count
 from typing import Any
 
 _WARM_UP_SECONDS = 3
@@ -48,8 +50,14 @@ def leaking_step() -> Step:
 
 def python_step() -> Step:
     """It holds the GIL nearly all the time, and allocates seldom enough for `run` to record."""
-    numbers = import_module("torch").ones(256, device="cuda")
-    return lambda: (numbers * sum(n % 3 for n in range(100_000)))[0].item()
+    numbers, turns = import_module("torch").ones(256, device="cuda"), count()
+
+    def step() -> None:
+        total = sum(n % 3 for n in range(50_000))
+        if next(turns) % 10 == 0:
+            (numbers * total).sum().item()
+
+    return step
 
 
 def array_step(module: str) -> Step:
@@ -83,13 +91,15 @@ def ends_of_steps(take: Step, seconds: float) -> list[float]:
 
 
 def time_wakes(probe: Any, take: Step, seconds: float, is_leaking: bool) -> dict[str, object]:
-    wakes, stack_seconds = [], []
+    wakes, stack_seconds, due = [], [], math.inf
     wake, decide_on_stacks = probe._thread._step, probe._decide_on_stacks
 
     def timed_wake() -> object:
-        began = time.monotonic()
+        nonlocal due
+        began = min(due, time.monotonic())  # its wait for the GIL counts too
         pause = wake()
         wakes.append((began, time.monotonic()))
+        due = time.monotonic() + pause
         return pause
 
     def count_stacks() -> None:

@@ -86,7 +86,7 @@ def test_a_jax_failure_has_the_live_bytes_of_its_wait_though_xla_has_freed_them(
 def test_stacks_of_a_program_that_allocates_very_often_stop_although_it_still_grows(probe):
     probe._read_pool(torch_holding(GIB, probe)[0], 0)
     [pool] = probe.pools.values()
-    pool.trigger.until, pool.new_allocations, recording = float("inf"), 200_000, []
+    pool.trigger.until, pool.new_allocations, recording = float("inf"), 130_000, []
     for _ in range(8):
         probe._decide_on_stacks()
         recording.append(probe._recording_since is not None)

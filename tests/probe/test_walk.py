@@ -215,6 +215,17 @@ kept = []"""
     assert found(setup, "kept.append(block())", then)["kept[*]"]["trend"] == "released"
 
 
+def test_a_variable_that_outgrows_the_walk_is_marked_as_partly_seen():
+    then = """\
+for _ in range(500_000): kept[-1] = [kept[-1]]
+from tests.support import walked
+walked.walker._VARIABLES_SECONDS = 0.3
+walk()"""
+    setup, step = "kept = []", "kept.append(block())"
+    assert not found(setup, step)["kept[*]"]["partly_seen"]
+    assert found(setup, step, then)["kept[*]"]["partly_seen"]
+
+
 def test_a_main_module_that_replaces_a_launchers_is_the_users():
     setup = """\
 launcher = sys.modules["__main__"]

@@ -106,7 +106,8 @@ def describe(retainer: Retainer) -> str:
         words.append(kind)
     if not retainer.bytes:
         return ", ".join(words)
-    amount = f"about {size(retainer.bytes)}" if retainer.estimated else size(retainer.bytes)
+    doubt = "at least " if retainer.partly_seen else "about " if retainer.estimated else ""
+    amount = doubt + size(retainer.bytes)
     if retainer.reason == "view" and retainer.viewed_bytes is not None:
         amount += f", of which the views cover {size(retainer.viewed_bytes)}"
     return f"{', '.join(words)} ({amount})"

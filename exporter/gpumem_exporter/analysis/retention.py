@@ -33,6 +33,11 @@ def is_optimizer_state(retainer: Retainer) -> bool:
     return retainer.part == "optimizer" and retainer.path.partition("[*]")[0].endswith(".state")
 
 
+def is_kept_graph(retainer: Retainer) -> bool:
+    """Return whether it is an autograd graph of earlier steps, not of the running one."""
+    return retainer.reason == "autograd_graph" and retainer.part != "activations"
+
+
 def is_librarys_local(retainer: Retainer) -> bool:
     """Return whether it is a plain variable of a library's function, which no user can delete."""
     return retainer.in_library and "." not in retainer.path.partition("[")[0]
@@ -111,12 +116,11 @@ def blamed_for_failure(record: Record) -> list[Retainer]:
     live, reserved = failure.live_bytes or 0, failure.reserved_bytes or 0
     blamed, loaded_at = [], max((pool.loaded_at or 0 for pool in record.pools), default=0)
     for retainer in at_failure(record):
-        is_old_graph = retainer.reason == "autograd_graph" and retainer.part != "activations"
         is_loaded = retainer.part == "parameters" and is_set_up(
             retainer.last_gain_at or 0, loaded_at
         )
         is_recent = _grew_until(failure, retainer) and not is_loaded
-        if retainer.reason in _WASTE or is_old_graph:
+        if retainer.reason in _WASTE or is_kept_graph(retainer):
             pool = reserved if retainer.reason == "cuda_graph" else live
             if retainer.bytes >= _WASTE_SHARE * pool:
                 blamed.append(retainer._replace(growth_bytes=retainer.bytes))

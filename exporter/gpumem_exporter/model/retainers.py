@@ -57,6 +57,7 @@ class Retainer(NamedTuple):
     in_library: bool = False  # the first name is a library's, not the user's
     ended: bool = False  # its function has returned, so the figures are from before that
     estimated: bool = False  # the bytes are scaled up from a sample of the items
+    partly_seen: bool = False  # it outgrew the walk's time, so it may have gained more
     gpu_uuid: str = ""  # of the device with most of its bytes, as in Pool
     history: tuple[tuple[float, int, int], ...] = ()  # (time, count, bytes), only under `run`
 

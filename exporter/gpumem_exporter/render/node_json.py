@@ -76,7 +76,7 @@ _LAYOUTS: dict[type, _Layout] = {
     Retainer: _Layout(
         only=(
             *("path", "reason", "memory", "bytes", "growth_bytes", "count", "trend"),
-            *("container", "item", "viewed_bytes", "in_library", "estimated"),
+            *("container", "item", "viewed_bytes", "in_library", "estimated", "partly_seen"),
         )
     ),
     Site: _Layout(without=("stack",)),

@@ -67,6 +67,27 @@ def test_the_verdict_follows_the_retainer(verdict, words, items_at, facts):
     assert bool(process.steps) == (verdict != "levelled_off" and "expected" not in words)
 
 
+@pytest.mark.parametrize(("goes_on", "verdict"), [(True, "leak"), (False, "levelled_off")])
+def test_the_memory_decides_on_a_container_that_outgrew_the_walks(goes_on, verdict):
+    def unseen(t):
+        return goes_on * 100 * max(0, t - 20)
+
+    [process] = account(until_half_time, other=unseen, partly_seen=True).processes
+    assert (process.verdict, process.retainers[0].path) == (verdict, "best[*]")
+    assert (process.grown_bytes > 3500 * MIB) == goes_on
+    assert ("(at least 2.0 GiB)" in "".join(text.kept_by(process))) == goes_on
+
+
+@pytest.mark.parametrize(("reason", "is_named"), [("autograd_graph", True), ("reference", False)])
+def test_only_a_graph_is_blamed_if_it_outgrew_the_walks_at_once(reason, is_named):
+    def unseen(t):
+        return 100 * max(0, t - 4)
+
+    facts = {"partly_seen": True, "reason": reason}
+    [process] = account(lambda t: 2 * min(t, 4), other=unseen, **facts).processes
+    assert (process.verdict, bool(process.retainers)) == ("leak", is_named)
+
+
 def test_a_value_that_is_caught_while_it_is_copied_is_no_leak():
     def copy(t):
         return 0 if t % 3 == 2 else 50 * steadily(t)

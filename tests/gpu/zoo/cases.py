@@ -40,6 +40,7 @@ def death(command, cause, **more):
 CASES = [
     leak("with_torch.py kept_outputs"),
     leak("with_torch.py kept_graph"),
+    leak("with_torch.py long_kept_graph"),
     leak("with_torch.py kept_gradients"),
     leak("with_torch.py each_epoch"),
     leak("with_torch.py slow_under_swings"),

@@ -51,6 +51,15 @@ def kept_graph():
         total = total + model(inputs).square().mean()  # leaks: kept_graph
 
 
+def long_kept_graph():
+    """The graph soon has more nodes than one walk can visit."""
+    model, _ = trainer()
+    total, inputs = 0, torch.randn(16, 1024, device="cuda")
+    for _ in steps(20):
+        for _ in range(25):
+            total = total + model(inputs).square().mean()  # leaks: long_kept_graph
+
+
 def kept_gradients():
     model, step = trainer()
     seen = []

@@ -14,6 +14,7 @@ from gpumem_exporter.analysis.retention import (
     LEAST_GAINS,
     gained_bytes,
     gaining_seconds,
+    is_kept_graph,
     keeps_gaining,
 )
 from gpumem_exporter.model.pools import Site
@@ -156,7 +157,15 @@ def _weigh(process: ProcessHistory, by_curve: Growth, kind: str, expected: Seque
     retainers = (each for each in process.retainers if each.memory == memory)
     grown = [each._replace(growth_bytes=gained_bytes(each)) for each in retainers]
     grown.sort(key=lambda each: -each.growth_bytes)
-    judged = [(each, found) for each in grown if (found := pattern_of(each, process, expected))]
+    patterns = [(each, pattern_of(each, process, expected)) for each in grown]
+    judged = [(each, found) for each, found in patterns if found]
+    is_named = any(found.verdict == "leak" for _, found in judged)
+    if by_curve.verdict == "leak" and by_curve.kind == kind and not is_named:
+        unseen = [each for each, found in patterns if _leaks_unseen(each, found, by_curve)]
+        if unseen:
+            grew = unseen[0]._replace(growth_bytes=int(by_curve.bytes))
+            pattern = Pattern.EXPECTED if is_expected(grew.path, expected) else Pattern.LEAK
+            return by_curve._replace(verdict=pattern.verdict, pattern=pattern, retainers=(grew,))
     for verdict in ("leak", "growing", "levelled_off"):
         group = [pair for pair in judged if pair[1].verdict == verdict]
         amount = sum(each.growth_bytes for each, _ in group)
@@ -174,6 +183,17 @@ def _weigh(process: ProcessHistory, by_curve: Growth, kind: str, expected: Seque
         kind = "cache" if first.reason == "cuda_graph" else kind
         return Growth(verdict, trend, kind, amount, seconds, pattern, listed)
     return by_curve
+
+
+def _leaks_unseen(retainer: Retainer, pattern: Pattern | None, leak: Growth) -> bool:
+    """Return whether it only seems to stop or slow, having outgrown the walks during a leak."""
+    if not (retainer.partly_seen and leak.trend):
+        return False
+    if is_kept_graph(retainer):  # which can outgrow the very first walk
+        return True
+    seems_to_fade = pattern in (Pattern.STOPPED, Pattern.STOPPED_UNSEEN, Pattern.SLOWING)
+    gained_in_it = last_grew_at(retainer) >= leak.trend.until - leak.seconds
+    return seems_to_fade and gained_in_it and keeps_gaining(retainer)
 
 
 def _accounts_for(judged: Sequence[tuple[Retainer, Pattern]], by_curve: Growth, kind: str) -> bool:

@@ -42,7 +42,7 @@ class Framework:
     name = ""
     known_versions = ((0, 0), (0, 0))  # from, and up to but not including
     has_sites = True
-    seconds_per_stack = 3e-6  # about what recording adds to each allocation
+    seconds_per_stack = 4.5e-6  # about what recording adds to each allocation
     retry_seconds = 0  # for which its allocator waits for memory before it fails
 
     def __init__(self, module: Any, probe: Listener) -> None:

@@ -78,6 +78,7 @@ class Series:
         self.place, self.holds_most_itself, self.capacity = HOST, False, path.capacity
         self._identity, self._fingerprint = path.identity, path.fingerprint
         self._rebuilt = self._replaced = 0
+        self.is_partly_seen = False  # by the last walk while it was there
 
     def add(self, now: float, path: Path, total: Total, at_least: bool) -> None:
         """`at_least`: the walk saw only part of it, so a fall in bytes proves nothing."""
@@ -96,6 +97,7 @@ class Series:
         self._add_figures(now, *figures)
         self.place, self.facts = describe(path, total, self.memory)
         self.holds_most_itself = total.own_bytes >= total.bytes / 2
+        self.is_partly_seen = path.unfinished
 
     def _compare_items(self, path: Path, items: int) -> None:
         before, now = self._identity, path.identity
@@ -162,6 +164,7 @@ class Series:
             "first_gain_at": first,
             "last_gain_at": last,
             "ended": bool(self.ended_at),
+            "partly_seen": self.is_partly_seen,
         }
 
 

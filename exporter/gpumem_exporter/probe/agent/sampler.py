@@ -48,7 +48,7 @@ class Probe:
 
     __module__ = "gpumem_probe"  # lets a second copy of the probe see that one is running
 
-    _SHARE_FOR_STACKS = 0.002  # of the program's time, for recording and listing them
+    _SHARE_FOR_STACKS = 0.003  # of the program's time, for recording and listing them
     _RECORDING_SECONDS = 30  # on a cluster, the longest recording once a line has been named
     _REST_FACTOR = 20  # and the rest after it, as a multiple of its length
     _FORK_WAIT_SECONDS = 2

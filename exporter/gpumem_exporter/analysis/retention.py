@@ -129,18 +129,22 @@ def blamed_for_failure(record: Record) -> list[Retainer]:
     return sorted(blamed, key=lambda retainer: -retainer.growth_bytes)
 
 
-def needed_growth_bytes(record: Record) -> int:
-    """Return the growth, up to the last failed allocation, of what the program is meant to hold."""
+def was_needed(record: Record, grown_bytes: float) -> bool:
+    """Return whether most growth before the last failure was in what it is meant to hold."""
     if not (failure := record.failure):
-        return 0
-    live = failure.live_bytes or 0
-    return _activations_of_a_larger_input(failure) + sum(
+        return False
+    live, retainers = failure.live_bytes or 0, at_failure(record)
+    new_state = [it for it in retainers if is_optimizer_state(it) and _grew_until(failure, it)]
+    needed = _activations_of_a_larger_input(failure) + sum(
         retainer.growth_bytes
-        for retainer in at_failure(record)
+        for retainer in retainers
         if (retainer.trend == "enlarging" and not _is_concatenated(retainer, live))
         or (retainer.trend == "bounded" and retainer.reason != "cache")
-        or (is_optimizer_state(retainer) and _grew_until(failure, retainer))
+        or retainer in new_state
     )
+    if new_state and failure.contents:  # so this is the first step, whose gradients are new too
+        needed += failure.contents.breakdown.get("gradients", 0)
+    return needed >= grown_bytes / 2
 
 
 def _activations_of_a_larger_input(failure: FailedAllocation) -> int:

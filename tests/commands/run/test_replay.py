@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from gpumem_exporter.analysis.account import trends
 from tests.gpu.programs import truth
 from tests.gpu.zoo.cases import CASES, check
 from tests.support.recording import play, replay
@@ -20,6 +21,20 @@ def test_the_account_is_right(case):
 @pytest.mark.parametrize("file", PROGRAMS, ids=lambda file: file.name.partition(".")[0])
 def test_a_realistic_program_gets_its_diagnosis_and_its_fix(file):
     truth.check(file.name.partition(".")[0], replay(file))
+
+
+@pytest.mark.parametrize("name", ["torch-too_deep", "libraries-transformers_too_long"])
+def test_a_job_that_does_not_fit_is_no_leak_wherever_the_curves_steps_fall(name, monkeypatch):
+    [case], floors = [case for case in CASES if case.name == name], trends._floors
+    for part in range(12):
+
+        def shifted(points, step, part=part):
+            shift = step * part / 12
+            moved = floors([(at + shift, value) for at, value in points], step)
+            return [(at - shift, value) for at, value in moved]
+
+        monkeypatch.setattr(trends, "_floors", shifted)
+        check(case, replay(RECORDINGS / f"{name}.json.xz"))
 
 
 @pytest.mark.parametrize("name", ["best", "epoch_stairs_ci.py:17"])
@@ -41,7 +56,7 @@ def test_the_figures_are_possible_and_the_graph_agrees_with_them(file):
             assert process.grown_bytes <= sum(d.peak_live_bytes or 0 for d in process.devices)
         if death and death.cause == "leak":
             assert death.leaked_bytes == process.grown_bytes
-        if failure and failure.live_bytes:
+        if failure and failure.framework and failure.live_bytes:  # only a pool has a live curve
             curves = [curve for device in process.devices for curve in device.curves]
             ends = [points[-1][1] for name, points in curves if name.startswith("live")]
             assert failure.live_bytes in ends

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from gpumem_exporter.analysis.fixes import HOST_ADVICE, fix_for, leak_advice, name_of
 from gpumem_exporter.analysis.oom.causes import Explanation, died_of_memory, leaked_bytes
-from gpumem_exporter.analysis.retention import gaining_seconds
+from gpumem_exporter.analysis.retention import gaining_seconds, was_needed
 from gpumem_exporter.model.endings import ENDED_BY_SOMEBODY
 from gpumem_exporter.model.pools import Site
 from gpumem_exporter.model.units import size
@@ -129,6 +129,9 @@ def _judge_gpu(
         death, caught = (None, cause) if gave_up else (cause, None)
         if cause and cause.cause == "leak":
             return _fatal_leak(process, finer, cause), death, caught
+    is_curve_alone = growth.verdict == "leak" and growth.kind == "live" and not growth.retainers
+    if is_curve_alone and ran_out and record and was_needed(record, growth.bytes):
+        growth = growth._replace(verdict="growing")
     if process.failure and not (gave_up or death):
         _, caught = deaths.explain_failure(process, growth, certain=True)
     if growth.verdict == "leak":

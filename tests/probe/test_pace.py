@@ -2,6 +2,7 @@
 
 import math
 import random
+import statistics
 
 import pytest
 
@@ -14,13 +15,13 @@ POOL = ("torch", 0)
 
 @pytest.fixture
 def sample_times(monkeypatch):
-    def simulate(peak_mib_at, seconds, cpu_seconds=0.001, at_pace=RUN_PACE):
+    def simulate(peak_mib_at, seconds, cpu_seconds=0.001, at_pace=RUN_PACE, late=0):
         times = [1.0]
         monkeypatch.setattr(pace, "monotonic", lambda: times[-1])
         sampling = Sampling(at_pace)
         while times[-1] < seconds:
-            sampling.sampled({POOL: int(peak_mib_at(times[-1]) * MIB)}, cpu_seconds)
-            times.append(times[-1] + sampling.pause())
+            sampling.sampled(times[-1], {POOL: int(peak_mib_at(times[-1]) * MIB)}, cpu_seconds)
+            times.append(times[-1] + sampling.pause() + late)
         return times
 
     return simulate
@@ -40,10 +41,34 @@ def test_a_steep_rise_is_sampled_closely_however_late_it_comes(sample_times):
     assert sum(time > 600 for time in times) > 40
 
 
+def test_a_program_that_holds_the_gil_is_woken_less_often(sample_times):
+    usual, forced = (len(sample_times(lambda _: 1000, 600, late=late)) for late in (0.0003, 0.005))
+    assert forced < usual / 2
+
+
+def shares_recorded(leak, earlier_peak=0):
+    """For 20 simulated runs, whose samples find 1,000 MiB of activations at a random stage."""
+    chance = random.Random(2)
+    for _ in range(20):
+        trigger, start, wanted = pools.Trigger(RUN_PACE), pools.monotonic(), []
+        for now in range(1, 300):
+            live = int(leak * now + chance.uniform(0, 1000))
+            peak = max(earlier_peak, leak * now + 1000)
+            trigger.add(start + now, live * MIB, peak * MIB, 900 * MIB)
+            wanted.append(trigger.until > start + now)
+        yield statistics.mean(wanted)
+
+
+def test_stacks_are_for_a_leak_not_for_a_steps_swing():
+    assert max(shares_recorded(leak=0)) == 0
+    assert min(shares_recorded(leak=10)) > 0.5
+    assert min(shares_recorded(leak=10, earlier_peak=10_000)) > 0.1
+
+
 def test_stacks_stay_on_through_a_slow_leak_that_is_sampled_seldom():
     trigger, start = pools.Trigger(RUN_PACE), pools.monotonic()
     for now in range(1, 200):
-        trigger.add(start + now, now * MIB // 2)
+        trigger.add(start + now, now * MIB // 2, peak=0, swing=0)
         assert now < 50 or trigger.until > start + now
 
 

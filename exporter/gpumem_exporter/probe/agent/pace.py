@@ -49,19 +49,26 @@ class Sampling:
     # What a wake costs a busy program beyond the probe's CPU time: its thread sleeps until it has
     # the GIL back, and resumes with cold caches.
     _HAND_OVER_SECONDS = 0.001
+    # A wake is late if the program had to be made to give up the GIL. It then loses it several
+    # times, and was seen to run slower for a while afterwards.
+    _LATE_SECONDS, _FORCED_HAND_OVER_SECONDS = 0.002, 0.004
     _SHARE_IN_A_RISE = 0.03
 
     def __init__(self, pace: Pace) -> None:
-        self._pace, self._rising_until = pace, 0.0
-        self._costs: deque[float] = deque([0], maxlen=3)
+        self._pace, self._rising_until, self._due_at = pace, 0.0, float("inf")
+        self._cpu_seconds: deque[float] = deque([0], maxlen=3)
+        self._were_late: deque[bool] = deque(maxlen=5)
         self._peaks: dict[tuple[str, int], int] = {}  # by pool, as of its last steep rise
 
     def expect_rise(self) -> None:
         self._rising_until = monotonic() + _RISE_SECONDS
 
-    def sampled(self, peaks: Mapping[tuple[str, int], int], cpu_seconds: float) -> None:
+    def sampled(
+        self, woke_at: float, peaks: Mapping[tuple[str, int], int], cpu_seconds: float
+    ) -> None:
         """Only a peak that is well above the last counts, which limits the number of rises."""
-        self._costs.append(cpu_seconds + self._HAND_OVER_SECONDS)
+        self._cpu_seconds.append(cpu_seconds)
+        self._were_late.append(woke_at > self._due_at + self._LATE_SECONDS)
         for pool, peak in peaks.items():
             before = self._peaks.get(pool)
             if before is None or peak >= before + max(self._pace.rise_bytes, _STEEP_RISE * before):
@@ -70,7 +77,14 @@ class Sampling:
 
     def pause(self) -> float:
         """The seconds until the next sample."""
-        cost = min(self._costs)  # since a sample can be slow by chance
-        if monotonic() < self._rising_until:
-            return max(self._pace.rising_sample_seconds, cost / self._SHARE_IN_A_RISE)
-        return max(self._pace.sample_seconds, cost / self._pace.sampling_share)
+        now, pace = monotonic(), self._pace
+        cpu = min(self._cpu_seconds)  # since a sample can be slow by chance
+        if now < self._rising_until:
+            least = pace.rising_sample_seconds
+            seconds = (cpu + self._HAND_OVER_SECONDS) / self._SHARE_IN_A_RISE
+        else:
+            is_forced = sum(self._were_late) >= 3
+            hand_over = self._FORCED_HAND_OVER_SECONDS if is_forced else self._HAND_OVER_SECONDS
+            least, seconds = pace.sample_seconds, (cpu + hand_over) / pace.sampling_share
+        self._due_at = now + max(least, seconds)
+        return max(least, seconds)

@@ -26,22 +26,29 @@ class Trigger:
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
         self._floors: list[deque[int]] = [deque(maxlen=kept) for kept in self._FLOORS_KEPT]
-        self._count, self._ended_at = 0, [monotonic()] * len(self._FLOORS_KEPT)
+        # For each window length, the time and the pool's peak at the ends of the last windows.
+        self._ends = [deque([(monotonic(), 0)], maxlen=3) for _ in self._FLOORS_KEPT]
+        self._count = 0
         self.until = 0.0
 
-    def add(self, now: float, floor: int) -> None:
-        """Adds the lowest live bytes of one publishing interval."""
+    def add(self, now: float, floor: int, peak: int, swing: int) -> None:
+        """Adds the lowest live bytes of one publishing interval.
+
+        A few samples can miss the floor by a step's `swing`, so a rise has to stand out from that
+        unless the peak rose too.
+        """
         self._count += 1
-        for level, floors in enumerate(self._floors):
+        for level, (floors, ends) in enumerate(zip(self._floors, self._ends)):
             if self._count % 4**level:
                 return
             floors.append(floor)
-            window, self._ended_at[level] = now - self._ended_at[level], now
-            latest = list(floors)[-4:]
+            ends.append((now, peak))
+            latest, least = list(floors)[-4:], self._pace.rise_bytes
             if len(latest) >= 3 and floor == max(floors):
                 rise = min(latest[-1] - latest[-2], latest[-2] - latest[-3])
-                if rise >= self._pace.rise_bytes:
-                    self.until = max(self.until, now + 2.5 * window)
+                doubt = 0 if peak >= ends[0][1] + least else 4 * swing / 4**level
+                if rise >= least + doubt:
+                    self.until = max(self.until, now + 2.5 * (now - ends[-2][0]))
             floor = min(latest)
 
 
@@ -58,6 +65,7 @@ class Pool:
         self.samples: deque[tuple[float, int]] = deque(maxlen=32 if pace.eager else 0)
         self.trigger, self.sites = Trigger(pace), SiteHistory()
         self.live_when_listed = 0
+        self._falls: deque[int] = deque([0], maxlen=32)  # of live bytes, between two samples
         self._past: deque[tuple[float, int, int]] = deque(maxlen=4)  # time, peak and live bytes
 
     def add(self, counters: Counters) -> None:
@@ -70,12 +78,18 @@ class Pool:
             self.allocations += allocations
             self.new_allocations += allocations
             self.allocated_at = now
+        self._falls.append(max(0, before.live - counters.live))
         self.counters = counters
         self.peak = max(self.peak, counters.peak, counters.live)
         if not self._past or now >= self._past[-1][0] + 1:
             self._past.append((now, self.peak, counters.live))
         self.lowest = counters.live if self.lowest is None else min(self.lowest, counters.live)
         self.samples.append((round(now, 3), counters.live))
+
+    def end_interval(self, now: float) -> None:
+        """Gives the trigger what was sampled since the last record."""
+        floor = self.counters.live if self.lowest is None else self.lowest
+        self.trigger.add(now, floor, self.peak, max(self._falls))
 
     def usual_peak(self) -> int | None:
         """The peak as it was some seconds ago, before a step that is failing now."""

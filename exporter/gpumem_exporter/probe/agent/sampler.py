@@ -48,7 +48,7 @@ class Probe:
 
     __module__ = "gpumem_probe"  # lets a second copy of the probe see that one is running
 
-    _SHARE_FOR_STACKS = 0.003  # of the program's time, for recording and listing them
+    _SHARE_FOR_STACKS = 0.002  # of the program's time, for recording and listing them
     _RECORDING_SECONDS = 30  # on a cluster, the longest recording once a line has been named
     _REST_FACTOR = 20  # and the rest after it, as a multiple of its length
     _FORK_WAIT_SECONDS = 2
@@ -229,7 +229,7 @@ class Probe:
         for framework in self._frameworks:
             self._switch_stacks(framework)
         peaks = {key: pool.peak for key, pool in self.pools.items()}
-        self._sampling.sampled(peaks, thread_time() - began - paid)
+        self._sampling.sampled(now, peaks, thread_time() - began - paid)
 
     def _segments(self) -> list[dict[str, Any]] | None:
         self._listing_thread = get_ident()
@@ -303,7 +303,7 @@ class Probe:
     def _decide_on_stacks(self) -> None:
         now, pools = monotonic(), self.pools.values()
         for pool in pools:
-            pool.trigger.add(now, pool.counters.live if pool.lowest is None else pool.lowest)
+            pool.end_interval(now)
         since = self._recording_since
         if since is not None:
             self._stack_allowance.spend(self._cost_of_stacks())

@@ -122,9 +122,27 @@ def _trends(
             for start in {0, _after_warm_up(floors)} if floors else ():
                 finding = _find(floors[start:], step, LEAST_BYTES[kind])
                 rise = _lasting_rise(floors, warm_at, LEAST_BYTES[kind])
+                hidden = _rise_under_swing(pool, floors, warm_at) if pool and not finer else 0
+                if hidden and not (finding.is_growing or rise.goes_on):
+                    finding, rise = Finding("steady"), Rise(hidden, goes_on=True)
                 if kind == "cache":  # no leak, but it is reported
                     finding, rise = Finding("steady", max(finding.seen_bytes, rise.bytes)), Rise()
                 yield Trend(finding, kind, pool, floors[-1][0] - floors[0][0], until, curve, rise)
+
+
+def _rise_under_swing(pool: PoolHistory, floors: Sequence[Point], warm_at: float) -> int:
+    """Return the rise of the lowest live bytes, if the peak also climbed up to the end.
+
+    Samples that seldom find the floor hide a leak from the detector, but the peak is exact.
+    """
+    since, until = max(floors[0][0] + _WARM_UP_SECONDS, warm_at), floors[-1][0]
+    eighth, least = (until - since) / 8, LEAST_BYTES["live"]
+    peaks = [pool.peak.at(until - eighths * eighth) for eighths in (3, 2, 1, 0)]
+    if any(later - earlier < least / 8 for earlier, later in pairwise(peaks)):
+        return 0
+    early, late = (pool.live.floor(end, span=2 * eighth) for end in (since + 2 * eighth, until))
+    gain = min(late - early, peaks[-1] - pool.peak.at(since))
+    return gain if gain >= least and until - since >= SHORTEST_SECONDS else 0
 
 
 def _warmed_up_at(process: ProcessHistory) -> float:
@@ -186,9 +204,22 @@ def _find(floors: Sequence[Point], step: float, least_bytes: int) -> Finding:
         detector.add(seconds, used_bytes)
         grown = max(grown, detector.finding().seen_bytes)
     finding = detector.finding()
+    if finding.is_growing and _came_back(floors, finding):
+        return Finding("steady")
     if finding.trend == "steady" or (finding.is_growing and not _stopped(floors, finding)):
         return finding
     return Finding("levelled_off", min(grown, floors[-1][1]))
+
+
+def _came_back(floors: Sequence[Point], growth: Finding) -> bool:
+    """Return whether the curve was as low near the end of its growth as near the start.
+
+    With few samples, most floors include part of a step's activations, which rise with its input.
+    """
+    end, quarter = floors[-1][0], growth.seconds / 4
+    early = [value for at, value in floors if end - 4 * quarter <= at <= end - 3 * quarter]
+    late = [value for at, value in floors if at >= end - quarter]
+    return bool(early) and min(late) - min(early) < growth.seen_bytes / 10
 
 
 def _stopped(floors: Sequence[Point], growth: Finding) -> bool:

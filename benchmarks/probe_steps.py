@@ -111,6 +111,7 @@ def time_wakes(probe: Any, take: Step, seconds: float, is_leaking: bool) -> dict
         schedule = probe._walking._schedule
         for allowance in (probe._stack_allowance, schedule.walking, schedule.searching):
             allowance.spend(allowance._left)
+        probe._sampling.seconds_for_slow_rises = probe._sampling._rising_until = 0
     probe._thread._step, probe._decide_on_stacks = timed_wake, count_stacks
     ends = ends_of_steps(take, seconds)
     # A leak records in bursts, minutes apart, that take all that the allowance has gained.

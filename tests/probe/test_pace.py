@@ -20,7 +20,8 @@ def sample_times(monkeypatch):
         monkeypatch.setattr(pace, "monotonic", lambda: times[-1])
         sampling = Sampling(at_pace)
         while times[-1] < seconds:
-            sampling.sampled(times[-1], {POOL: int(peak_mib_at(times[-1]) * MIB)}, cpu_seconds)
+            sampling.follow(POOL, int(peak_mib_at(times[-1]) * MIB), floor_rises=False)
+            sampling.sampled(times[-1], cpu_seconds)
             times.append(times[-1] + sampling.pause() + late)
         return times
 
@@ -32,13 +33,19 @@ def sample_times(monkeypatch):
 @pytest.mark.parametrize("leak", [0, 20], ids=["steady", "leaking"])
 def test_an_hour_of_samples_takes_a_small_share_of_it(leak, cpu_seconds, at_pace, sample_times):
     times = sample_times(lambda now: 1000 + leak * now, 3600, cpu_seconds, at_pace)
-    assert len(times) * (cpu_seconds + 0.001) < 0.0045 * 3600
+    assert len(times) * (cpu_seconds + 0.001) < 0.005 * 3600
 
 
 def test_a_steep_rise_is_sampled_closely_however_late_it_comes(sample_times):
     times = sample_times(lambda now: 1000 + 400 * max(0, now - 600), 604)
     assert sum(596 < time < 600 for time in times) <= 8
     assert sum(time > 600 for time in times) > 40
+
+
+def test_a_slow_rise_is_sampled_closely_for_a_while(sample_times):
+    times = sample_times(lambda now: 50_000 + 8 * max(0, now - 100), 300)
+    assert sum(100 < time < 140 for time in times) > 500
+    assert sum(200 < time < 240 for time in times) <= 80
 
 
 def test_a_program_that_holds_the_gil_is_woken_less_often(sample_times):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
 from time import monotonic
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ _RISE_SECONDS = 2  # for which samples then come faster
 
 
 class Pace(NamedTuple):
-    rising_sample_seconds: float  # while memory rises steeply
+    rising_sample_seconds: float  # while memory rises
     sample_seconds: float
     publish_seconds: float
     walk_seconds: float  # the shortest time between walks while nothing rises
@@ -44,7 +43,7 @@ class Allowance:
 
 
 class Sampling:
-    """Spaces the samples, which take the pace's share of the time except in a steep rise."""
+    """Spaces the samples, which take the pace's share of the time except in a rise."""
 
     # What a wake costs a busy program beyond the probe's CPU time: its thread sleeps until it has
     # the GIL back, and resumes with cold caches.
@@ -58,22 +57,27 @@ class Sampling:
         self._pace, self._rising_until, self._due_at = pace, 0.0, float("inf")
         self._cpu_seconds: deque[float] = deque([0], maxlen=3)
         self._were_late: deque[bool] = deque(maxlen=5)
-        self._peaks: dict[tuple[str, int], int] = {}  # by pool, as of its last steep rise
+        self._peaks: dict[tuple[str, int], tuple[int, int]] = {}  # at the last steep rise, and any
+        self.seconds_for_slow_rises = 45.0
 
     def expect_rise(self) -> None:
         self._rising_until = monotonic() + _RISE_SECONDS
 
-    def sampled(
-        self, woke_at: float, peaks: Mapping[tuple[str, int], int], cpu_seconds: float
-    ) -> None:
-        """Only a peak that is well above the last counts, which limits the number of rises."""
+    def sampled(self, woke_at: float, cpu_seconds: float) -> None:
         self._cpu_seconds.append(cpu_seconds)
         self._were_late.append(woke_at > self._due_at + self._LATE_SECONDS)
-        for pool, peak in peaks.items():
-            before = self._peaks.get(pool)
-            if before is None or peak >= before + max(self._pace.rise_bytes, _STEEP_RISE * before):
-                self._peaks[pool] = peak
-                self.expect_rise()
+
+    def follow(self, pool: tuple[str, int], peak: int, floor_rises: bool) -> None:
+        """Notes a rise. A pool has few steep ones, and the others share a fixed time."""
+        least = self._pace.rise_bytes
+        steep, slow = self._peaks.get(pool, (-least, -least))
+        if peak >= steep + max(least, _STEEP_RISE * steep):
+            self._peaks[pool] = peak, peak
+            self.expect_rise()
+        elif (floor_rises or peak >= slow + least) and self.seconds_for_slow_rises > 0:
+            self._peaks[pool], before = (steep, peak), max(monotonic(), self._rising_until)
+            self.expect_rise()
+            self.seconds_for_slow_rises -= self._rising_until - before
 
     def pause(self) -> float:
         """The seconds until the next sample."""

@@ -228,8 +228,9 @@ class Probe:
             self._publish()
         for framework in self._frameworks:
             self._switch_stacks(framework)
-        peaks = {key: pool.peak for key, pool in self.pools.items()}
-        self._sampling.sampled(now, peaks, thread_time() - began - paid)
+        for key, pool in self.pools.items():
+            self._sampling.follow(key, pool.peak, floor_rises=now < pool.trigger.until)
+        self._sampling.sampled(now, thread_time() - began - paid)
 
     def _segments(self) -> list[dict[str, Any]] | None:
         self._listing_thread = get_ident()

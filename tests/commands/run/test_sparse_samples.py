@@ -36,3 +36,10 @@ def test_a_leak_that_the_swing_half_hides_is_not_said_to_have_stopped():
 
 def test_a_leak_that_outgrows_the_swing_is_found():
     assert verdicts(lambda now: 10_000 + 8 * now, lambda _: 1000, 300) == {"leak"}
+
+
+def test_a_leak_is_found_although_the_model_was_briefly_unloaded():
+    def floor_at(now):
+        return 8 * now + (0 if 250 < now < 251 else 10_000)
+
+    assert verdicts(floor_at, lambda _: 0, 300) == {"leak"}

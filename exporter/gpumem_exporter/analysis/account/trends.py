@@ -212,14 +212,14 @@ def _find(floors: Sequence[Point], step: float, least_bytes: int) -> Finding:
 
 
 def _came_back(floors: Sequence[Point], growth: Finding) -> bool:
-    """Return whether the curve was as low near the end of its growth as near the start.
+    """Return whether the curve had the same low near the end of its growth as at the start.
 
     With few samples, most floors include part of a step's activations, which rise with its input.
     """
     end, quarter = floors[-1][0], growth.seconds / 4
     early = [value for at, value in floors if end - 4 * quarter <= at <= end - 3 * quarter]
     late = [value for at, value in floors if at >= end - quarter]
-    return bool(early) and min(late) - min(early) < growth.seen_bytes / 10
+    return bool(early) and abs(min(late) - min(early)) < growth.seen_bytes / 10
 
 
 def _stopped(floors: Sequence[Point], growth: Finding) -> bool:

@@ -33,7 +33,7 @@ def sample_times(monkeypatch):
 @pytest.mark.parametrize("leak", [0, 20], ids=["steady", "leaking"])
 def test_an_hour_of_samples_takes_a_small_share_of_it(leak, cpu_seconds, at_pace, sample_times):
     times = sample_times(lambda now: 1000 + leak * now, 3600, cpu_seconds, at_pace)
-    assert len(times) * (cpu_seconds + 0.001) < 0.005 * 3600
+    assert len(times) * (cpu_seconds + 0.001) < 0.0045 * 3600
 
 
 def test_a_steep_rise_is_sampled_closely_however_late_it_comes(sample_times):

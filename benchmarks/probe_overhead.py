@@ -2,9 +2,12 @@
 
     python -m benchmarks.probe_overhead [--seconds N] [STEP:MODE ...]
 
-Modes: `cluster` is the probe alone, `run` is all of `gpumem-exporter run`, and `stacks` is the cost
-of recording one allocation's stack. It fails unless the first two are two standard errors under 1%,
-and the last is no more than the probe reckons.
+It fails unless each mode meets its target:
+
+    cluster  the probe alone, in the long run          two standard errors under 1%
+    run      all of `gpumem-exporter run`, likewise    the same
+    onset    `run` from the program's first step       two standard errors under 5 s in all
+    stacks   recording one allocation's stack          no more than the probe reckons
 """
 
 import argparse
@@ -21,34 +24,33 @@ from benchmarks import probe_steps, timed_run
 from benchmarks.lost_time import loss_to
 from gpumem_exporter.probe import startup
 
-TARGET = 0.01
+TARGET, ONSET_TARGET_SECONDS = 0.01, 5
 # For how long after a wake the steps count against it. The probe shares the program's caches.
 _PROBES_TAIL_SECONDS, _WATCHERS_TAIL_SECONDS = 0.04, 0.002
+_ONSETS_TAIL_SECONDS = 0.01  # its wakes come too close together for the whole tail
 CASES = [
     *(f"{step}:{mode}" for step in probe_steps.STEPS for mode in ("cluster", "run")),
-    *("torch-launch-bound:stacks", "cupy-launch-bound:stacks"),
+    *("torch-leaking:onset", "torch-launch-bound:stacks", "cupy-launch-bound:stacks"),
 ]
 
 
 def run_steps(step: str, mode: str, seconds: float) -> dict[str, Any]:
-    command, environment = (
-        [sys.executable, probe_steps.__file__, step, str(seconds)],
-        {**os.environ},
-    )
-    if mode == "run":
+    command = [sys.executable, probe_steps.__file__, step, str(seconds), mode]
+    environment = {**os.environ}
+    if mode in ("run", "onset"):
         command = [sys.executable, "-m", timed_run.__name__, *command]
     else:
         environment["PYTHONPATH"] = str(Path(startup.__file__).parent)
-        command += ["stacks"] * (mode == "stacks")
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return dict(item for line in done.stdout.splitlines() for item in json.loads(line).items())
 
 
-def judge_wakes(result: dict[str, Any]) -> tuple[bool, str]:
+def total_loss(result: dict[str, Any], probes_tail: float) -> tuple[float, float, str]:
+    """Returns the share of the throughput that was lost, its standard error, and its parts."""
     ends, stacks = result["ends"], result["share_for_stacks"]
-    losses = {"probe": loss_to(result["wakes"], ends, _PROBES_TAIL_SECONDS)}
+    losses = {"probe": loss_to(result["wakes"], ends, probes_tail)}
     if "watchers_wakes" in result:
         losses["watcher"] = loss_to(result["watchers_wakes"], ends, _WATCHERS_TAIL_SECONDS)
     total = stacks + sum(loss.share for loss in losses.values())
@@ -58,8 +60,19 @@ def judge_wakes(result: dict[str, Any]) -> tuple[bool, str]:
         for name, loss in losses.items()
     )
     pace = (len(ends) - 1) / (ends[-1] - ends[0])
-    text = f"{total:.2%} ± {error:.2%} of {pace:.0f} steps/s: {parts}stacks {stacks:.2%}"
-    return total + 2 * error <= TARGET, text
+    return total, error, f"of {pace:.0f} steps/s: {parts}stacks {stacks:.2%}"
+
+
+def judge_wakes(result: dict[str, Any]) -> tuple[bool, str]:
+    total, error, parts = total_loss(result, _PROBES_TAIL_SECONDS)
+    return total + 2 * error <= TARGET, f"{total:.2%} ± {error:.2%} {parts}"
+
+
+def judge_onset(result: dict[str, Any]) -> tuple[bool, str]:
+    total, error, parts = total_loss(result, _ONSETS_TAIL_SECONDS)
+    seconds = result["ends"][-1] - result["ends"][0]
+    text = f"{total * seconds:.1f} ± {error * seconds:.1f} s, or {total:.2%} {parts}"
+    return (total + 2 * error) * seconds <= ONSET_TARGET_SECONDS, text
 
 
 def judge_stacks(result: dict[str, Any]) -> tuple[bool, str]:
@@ -78,7 +91,7 @@ def main() -> int:
     missed = False
     for case in options.cases:
         step, _, mode = case.partition(":")
-        judge = judge_stacks if mode == "stacks" else judge_wakes
+        judge = {"stacks": judge_stacks, "onset": judge_onset}.get(mode, judge_wakes)
         is_met, text = judge(run_steps(step, mode, options.seconds))
         print(f"{step:20} {mode:8} {text}{'' if is_met else '  MISSED'}", flush=True)
         missed = missed or not is_met

@@ -1,7 +1,7 @@
-"""The program that benchmarks.probe_overhead times: `probe_steps.py STEP SECONDS [stacks]`.
+"""The program that benchmarks.probe_overhead times: `probe_steps.py STEP SECONDS MODE`.
 
-It prints, as JSON, when each step ended and when the probe was awake. With `stacks`, it prints what
-recording them adds to each allocation instead.
+It prints, as JSON, when each step ended and when the probe was awake. In the mode `stacks`, it
+prints what recording them adds to each allocation instead.
 """
 
 import json
@@ -90,7 +90,7 @@ def ends_of_steps(take: Step, seconds: float) -> list[float]:
     return ends
 
 
-def time_wakes(probe: Any, take: Step, seconds: float, is_leaking: bool) -> dict[str, object]:
+def time_wakes(probe: Any, take: Step, seconds: float, is_late_in_leak: bool) -> dict[str, object]:
     wakes, stack_seconds, due = [], [], math.inf
     wake, decide_on_stacks = probe._thread._step, probe._decide_on_stacks
 
@@ -107,7 +107,7 @@ def time_wakes(probe: Any, take: Step, seconds: float, is_leaking: bool) -> dict
             stack_seconds.append(probe._cost_of_stacks())
         decide_on_stacks()
 
-    if is_leaking:  # as after a long leak, which has used up what the allowances start with
+    if is_late_in_leak:  # which has used up what the allowances start with
         schedule = probe._walking._schedule
         for allowance in (probe._stack_allowance, schedule.walking, schedule.searching):
             allowance.spend(allowance._left)
@@ -115,7 +115,7 @@ def time_wakes(probe: Any, take: Step, seconds: float, is_leaking: bool) -> dict
     probe._thread._step, probe._decide_on_stacks = timed_wake, count_stacks
     ends = ends_of_steps(take, seconds)
     # A leak records in bursts, minutes apart, that take all that the allowance has gained.
-    share = probe._stack_allowance.share if is_leaking else sum(stack_seconds) / seconds
+    share = probe._stack_allowance.share if is_late_in_leak else sum(stack_seconds) / seconds
     return {"ends": ends, "wakes": wakes, "share_for_stacks": share}
 
 
@@ -143,15 +143,16 @@ def time_stacks(probe: Any, take: Step, seconds: float, depth: int) -> dict[str,
     return {"added": added, "usual": usual, "reckoned": framework.seconds_per_stack}
 
 
-def main(name: str, seconds: str, stacks: str = "") -> None:
+def main(name: str, seconds: str, mode: str) -> None:
     take = STEPS[name]()
     take()  # which compiles, or loads libraries
-    ends_of_steps(take, _WARM_UP_SECONDS)
+    ends_of_steps(take, 0 if mode == "onset" else _WARM_UP_SECONDS)
     [probe] = [hook for hook in sys.meta_path if type(hook).__name__ == "Probe"]
-    if stacks:
+    if mode == "stacks":
         print(json.dumps(time_stacks(probe, take, float(seconds), _EXTRA_FRAMES)))
     else:
-        print(json.dumps(time_wakes(probe, take, float(seconds), name == "torch-leaking")))
+        is_late_in_leak = name == "torch-leaking" and mode != "onset"
+        print(json.dumps(time_wakes(probe, take, float(seconds), is_late_in_leak)))
 
 
 if __name__ == "__main__":

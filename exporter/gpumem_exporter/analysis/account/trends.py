@@ -119,10 +119,12 @@ def _trends(
             since = max(since, warm_at) if kind == "host" else since
             step = finer or max(_STEP_SECONDS, (until - since) / _STEPS)
             floors = _floors([point for point in curve.points if since <= point[0] <= until], step)
-            for start in {0, _after_warm_up(floors)} if floors else ():
-                finding = _find(floors[start:], step, LEAST_BYTES[kind])
-                rise = _lasting_rise(floors, warm_at, LEAST_BYTES[kind])
-                hidden = _rise_under_swing(pool, floors, warm_at) if pool and not finer else 0
+            if not floors:
+                continue
+            lasting = _lasting_rise(floors, warm_at, LEAST_BYTES[kind])
+            hidden = _rise_under_swing(pool, floors, warm_at) if pool and not finer else 0
+            for start in {0, _after_warm_up(floors)}:
+                finding, rise = _find(floors[start:], step, LEAST_BYTES[kind]), lasting
                 if hidden and not (finding.is_growing or rise.goes_on):
                     finding, rise = Finding("steady"), Rise(hidden, goes_on=True)
                 if kind == "cache":  # no leak, but it is reported

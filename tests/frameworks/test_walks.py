@@ -33,6 +33,7 @@ LEAKS = {  # the path, its reason, its trend, and the bytes that five steps add
 OTHERS = [
     "failure_in_building_a_model",
     "failure_in_a_forward_pass",
+    "failure_after_unexplained_memory",
     "failure_in_the_optimizer",
     "hostile",
     "beside_training",
@@ -85,6 +86,11 @@ def test_the_input_that_outgrew_its_usual_shape_comes_first(results):
         "usual_shape": [64, 512],
         "fed_to_model": True,
     }
+
+
+def test_a_failure_says_what_earlier_walks_left_unexplained_outside_a_backward_pass(results):
+    [(_, unexplained)] = results["failure_after_unexplained_memory"]["unexplained_before"]
+    assert unexplained == pytest.approx(7 * MIB, rel=0.02)
 
 
 def test_what_no_variable_holds_in_an_optimizers_step_is_the_optimizers(results):

@@ -18,6 +18,7 @@ from tests.support.walked import contents, retainers, walk
 
 warnings.simplefilter("error")
 MIB = 2**20
+WEIGHTS = 2 * (512 * 512 + 512) * 4
 calls = []  # of the program's code, which no walk may add to
 
 
@@ -175,6 +176,15 @@ def failure_in_a_forward_pass():
     inputs = batch(2048)
     net(inputs)
     return result[0]
+
+
+def failure_after_unexplained_memory():
+    net = model()
+    walked.walk_pool(WEIGHTS + 7 * MIB)
+    output = net(batch())
+    output.register_hook(lambda _: walked.walk_pool(40 * MIB))  # which can't read the graph
+    output.sum().backward()
+    return contents(48 * MIB)
 
 
 def failure_in_the_optimizer():

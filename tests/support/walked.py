@@ -17,6 +17,10 @@ def walk(search=False):
     _walker.walk(None if search else {}, may_search=search)
 
 
+def walk_pool(live_bytes):
+    _walker.walk({HOST: live_bytes}, may_search=False)
+
+
 def retainers():
     found = {}
     for retainer in _walker.describe()["retainers"]:

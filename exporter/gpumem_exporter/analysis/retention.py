@@ -3,11 +3,10 @@
 A retainer is a path from a name in the program to memory: see model/retainers.py.
 """
 
-import math
 import re
 
 from gpumem_exporter.model.probe_record import FailedAllocation, Record
-from gpumem_exporter.model.retainers import Retainer
+from gpumem_exporter.model.retainers import Contents, Retainer
 
 # A container that has only gained items this many times is a leak, as after so many epochs.
 LEAST_GAINS = 4
@@ -129,35 +128,36 @@ def blamed_for_failure(record: Record) -> list[Retainer]:
     return sorted(blamed, key=lambda retainer: -retainer.growth_bytes)
 
 
-def was_needed(record: Record, grown_bytes: float) -> bool:
+def was_needed(record: Record, grown_bytes: float, bytes_per_second: float) -> bool:
     """Return whether most growth before the last failure was in what it is meant to hold."""
     if not (failure := record.failure):
         return False
     live, retainers = failure.live_bytes or 0, at_failure(record)
     new_state = [it for it in retainers if is_optimizer_state(it) and _grew_until(failure, it)]
-    needed = _activations_of_a_larger_input(failure) + sum(
+    needed: float = sum(
         retainer.growth_bytes
         for retainer in retainers
         if (retainer.trend == "enlarging" and not _is_concatenated(retainer, live))
         or (retainer.trend == "bounded" and retainer.reason != "cache")
         or retainer in new_state
     )
-    if new_state and failure.contents:  # so this is the first step, whose gradients are new too
-        needed += failure.contents.breakdown.get("gradients", 0)
+    if contents := failure.contents:
+        needed += _activations_of_the_step(contents, bytes_per_second)
+        if new_state:  # so this is the first step, whose gradients are new too
+            needed += contents.breakdown.get("gradients", 0)
     return needed >= grown_bytes / 2
 
 
-def _activations_of_a_larger_input(failure: FailedAllocation) -> int:
-    """Return the failing step's activations, if the model had never been fed so much."""
-    if not (contents := failure.contents):
-        return 0
-    is_larger = any(
-        each.fed_to_model
-        and each.usual_shape
-        and math.prod(each.shape) > math.prod(each.usual_shape)
-        for each in contents.inputs
-    )
-    return contents.breakdown.get("activations", 0) if is_larger else 0
+def _activations_of_the_step(contents: Contents, leak_rate: float) -> float:
+    """Return the least that the failing step itself held, if a leak had this many bytes a second.
+
+    The activations include all that no variable led to, and so any leak that a walk can't see.
+    That is at most what an earlier walk left unexplained, and what has leaked since.
+    """
+    activations = contents.breakdown.get("activations", 0)
+    bounds = (size + leak_rate * (contents.time - at) for at, size in contents.unexplained_before)
+    found = (each for each in contents.largest if each.part == "activations" and not each.estimated)
+    return max(sum(each.bytes for each in found), activations - min(bounds, default=activations))
 
 
 def _grew_until(failure: FailedAllocation, retainer: Retainer) -> bool:

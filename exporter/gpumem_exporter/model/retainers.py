@@ -92,3 +92,5 @@ class Contents(NamedTuple):
     graph_bytes: int = 0  # the activations that were found saved for a backward pass
     model_training: bool | None = None  # False after model.eval(); None outside a forward pass
     stopped_short: bool = False
+    # The time of each of the last full walks, and the live bytes that no variable led to then.
+    unexplained_before: tuple[tuple[float, int], ...] = ()

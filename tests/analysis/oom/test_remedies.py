@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpumem_exporter.analysis.growth import Finding
 from gpumem_exporter.analysis.oom.causes import Circumstances, Neighbour, explain
 from gpumem_exporter.model.pools import Pool
 from gpumem_exporter.model.probe_record import FailedAllocation, Record
@@ -10,12 +11,13 @@ from gpumem_exporter.model.retainers import Contents, Input, Retainer
 GIB = 2**30
 
 
-def death(parts, **facts):
+def death(parts, growth=None, **facts):
     """A pool with a limit of 40 GiB holds `parts`, in GiB, and fails on one more."""
     contents = Contents(100, {part: gib * GIB for part, gib in parts.items()}, **facts)
     live = sum(contents.breakdown.values())
     failure = FailedAllocation(100, "torch", 0, "", GIB, live, live, 40 * GIB, contents=contents)
-    return explain(Circumstances(Record(100, "out_of_memory", (), failure), total_bytes=80 * GIB))
+    record = Record(100, "out_of_memory", (), failure)
+    return explain(Circumstances(record, growth, total_bytes=80 * GIB))
 
 
 def training(gib, **more):
@@ -78,6 +80,22 @@ def test_memory_that_no_step_needs_is_a_leak_however_fast_it_came(reason):
 def test_the_graph_of_the_failing_step_is_no_leak():
     own_graph = holding(33, "loss", "autograd_graph", part="activations")
     assert death(STEP, **SAVED, **own_graph).cause == "does_not_fit"
+
+
+@pytest.mark.parametrize(
+    ("evidence", "cause"),
+    [
+        ({"unexplained_before": ((98, GIB),)}, "does_not_fit"),
+        ({"unexplained_before": ((97, GIB), (99, 30 * GIB))}, "does_not_fit"),  # temporaries
+        (holding(33, "x", "autograd_graph", part="activations"), "does_not_fit"),
+        ({"unexplained_before": ((98, 30 * GIB),)}, "leak"),
+        ({"unexplained_before": ((70, GIB),)}, "leak"),  # from before most of the growth
+        (holding(33, "x", "autograd_graph", part="activations", estimated=True), "leak"),
+        ({}, "leak"),
+    ],
+)
+def test_a_rising_curve_is_the_failing_steps_own_only_if_a_walk_shows_that(evidence, cause):
+    assert death(STEP, Finding("growing", 32 * GIB, 32), **evidence).cause == cause
 
 
 def on_a_full_card(*pools, **reading):

@@ -23,7 +23,15 @@ def test_a_realistic_program_gets_its_diagnosis_and_its_fix(file):
     truth.check(file.name.partition(".")[0], replay(file))
 
 
-@pytest.mark.parametrize("name", ["torch-too_deep", "libraries-transformers_too_long"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch-too_deep",
+        "torch-slow_first_step",
+        "libraries-timm_batch_too_large",
+        "libraries-transformers_too_long",
+    ],
+)
 def test_a_job_that_does_not_fit_is_no_leak_wherever_the_curves_steps_fall(name, monkeypatch):
     [case], floors = [case for case in CASES if case.name == name], trends._floors
     for part in range(12):

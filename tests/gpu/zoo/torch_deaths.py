@@ -1,5 +1,7 @@
 """PyTorch programs that run out of memory without a leak."""
 
+import time
+
 import torch
 from pace import main, steps
 from torch import nn
@@ -43,6 +45,15 @@ def convolution_too_large():
     cap(1500)
     layers = [nn.Conv2d(64, 64, 3, padding=1) for _ in range(12)]
     nn.Sequential(*layers).cuda()(torch.randn(16, 64, 224, 224, device="cuda")).sum().backward()
+
+
+def slow_first_step():
+    """Its one forward pass climbs as evenly, and for as long, as a leak."""
+    cap(1500)
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(200))).cuda()
+    for layer in model:
+        layer.register_forward_hook(lambda *_: time.sleep(0.1))
+    model(torch.randn(12288, 256, device="cuda")).sum().backward()
 
 
 def crowded_out():

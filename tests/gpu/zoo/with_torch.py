@@ -107,6 +107,24 @@ def dies_in_seconds():
         kept.append(torch.zeros(24 * MIB // 4, device="cuda"))  # leaks: dies_in_seconds
 
 
+def kept_by_no_object():
+    """It takes from the pool as a C++ extension does. Its inputs also get a little larger."""
+    cap(1500)
+    _, step = trainer()
+    for index in steps(60):
+        step(8192 + index)
+        torch.cuda.caching_allocator_alloc(8 * MIB)  # leaks: kept_by_no_object
+
+
+def carries_its_state():
+    """The hidden state is never detached, so each step builds on all earlier ones."""
+    cap(1500)
+    cell, state = nn.RNNCell(1024, 1024).cuda(), None
+    for _ in steps(60):
+        state = cell(torch.randn(1024, 1024, device="cuda"), state)  # leaks: carries_its_state
+        state.mean().backward(retain_graph=True)
+
+
 def catches_and_exits():
     cap(1000)
     kept = []

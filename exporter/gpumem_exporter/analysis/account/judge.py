@@ -130,7 +130,8 @@ def _judge_gpu(
         if cause and cause.cause == "leak":
             return _fatal_leak(process, finer, cause), death, caught
     is_curve_alone = growth.verdict == "leak" and growth.kind == "live" and not growth.retainers
-    if is_curve_alone and ran_out and record and was_needed(record, growth.bytes):
+    rate = growth.bytes_per_second
+    if is_curve_alone and ran_out and record and was_needed(record, growth.bytes, rate):
         growth = growth._replace(verdict="growing")
     if process.failure and not (gave_up or death):
         _, caught = deaths.explain_failure(process, growth, certain=True)

@@ -225,7 +225,7 @@ class _Diagnosis:
             facts, grown = facts._replace(retainers=()), 0
         keepers = (retention.blamed_for_failure(record) if record else []) or list(facts.retainers)
         if record and not keepers:
-            if retention.was_needed(record, grown):
+            if retention.was_needed(record, grown, growth.bytes_per_second if growth else 0):
                 grown = 0
             elif contents := self.failure.contents:  # it grew between two walks
                 large = remedies.large_variables(contents)[:1]

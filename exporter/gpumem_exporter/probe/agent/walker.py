@@ -5,7 +5,7 @@ It needs no probe: `Walker().walk()` works on any thread of any Python process.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from time import monotonic
 from types import TracebackType
@@ -52,6 +52,8 @@ class Walker:
         self.contents: dict[str, Any] | None = None  # at the last failure that was walked
         self._unexplained: dict[Place, int] = {}  # at the last walk
         self._unexplained_at_search: dict[Place, int] = {}
+        # At the last walks that could have found everything, which one in a backward pass can't.
+        self._unexplained_before: deque[tuple[float, dict[Place, int]]] = deque(maxlen=6)
         self._wants_segments, self._names_in_hooks = True, set[str]()
         self._owes_libraries = self.has_searched_libraries = False
 
@@ -88,6 +90,8 @@ class Walker:
                         segments.add_workspaces(walk)
                         complete.add("allocator")
                     missing = self._missing(live or {}, walk, at_failure=bool(failure))
+                    if not failure and activity.phase != "backward":
+                        self._unexplained_before.append((pause.began, self._unexplained))
                     if may_search and (missing or live is None):
                         complete |= self._search(walk, pause, marker, missing, bool(failure))
                 elif failure and may_search:
@@ -168,6 +172,9 @@ class Walker:
         contents = contents_of(walk, place, live, activity, self.history)
         contents["largest"] = [self._with_hook(each) for each in contents["largest"]]
         inputs = self._shapes.inputs(walk.tree.paths, place)
+        contents["unexplained_before"] = [
+            (at, max(0, sizes[place])) for at, sizes in self._unexplained_before if place in sizes
+        ]
         self.contents = {**contents, "time": self.last_at, "inputs": inputs}
 
     def _with_hook(self, retainer: dict[str, Any]) -> dict[str, Any]:

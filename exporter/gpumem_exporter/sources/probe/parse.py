@@ -124,7 +124,7 @@ _CLEANERS: dict[str, Callable[[Any], object]] = {
     "cell_lines": _first(2 * MAX_SITES),
     "notes": _first(MAX_NOTES, partial(_shorten, 200)),
     "samples": lambda samples: samples[:MAX_SAMPLES],
-    "history": lambda samples: samples[-MAX_SAMPLES:],
+    **dict.fromkeys(("history", "unexplained_before"), lambda samples: samples[-MAX_SAMPLES:]),
     "breakdown": lambda sizes: {part: sizes.get(part, 0) for part in PARTS},
     "limit_bytes": lambda limit: limit or None,
 }

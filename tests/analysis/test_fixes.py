@@ -13,6 +13,9 @@ from gpumem_exporter.model.retainers import Retainer
         ("history[*][*]", {"container": "list"}, "in history,"),
         ("net.layers[*].lora_A[*]", {"part": "parameters"}, "adapter that is added to net.layers "),
         ("state", {"function": "reply"}, "Calls of reply pile up, and each keeps its state."),
+        ("state", {"function": "train", "reason": "autograd_graph"}, ".detach() in state,"),
+        ("torch.backends.cuda.cufft_plan_cache", {"reason": "cache"}, "cufft_plan_cache.max_size"),
+        ("all_preds.tensors", {"in_library": True}, "Set eval_accumulation_steps"),
         ("seen", {"function": "main", "trend": "enlarging"}, "Move each new part of seen"),
     ],
 )

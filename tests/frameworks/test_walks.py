@@ -12,6 +12,7 @@ MIB = 2**20
 WEIGHTS = 2 * (512 * 512 + 512) * 4
 LEAKS = {  # the path, its reason, its trend, and the bytes that five steps add
     "kept_graph": ("total", "autograd_graph", "accumulating", 15 * MIB),
+    "carried_state": ("state", "autograd_graph", "accumulating", 10 * MIB),
     "kept_view": ("vectors[*]", "view", "accumulating", 5 * MIB),
     "numpy_view": ("rows[*]", "view", "accumulating", 5 * MIB),
     "object_column": ("column[*]", "reference", "accumulating", 5 * MIB),
@@ -31,6 +32,7 @@ LEAKS = {  # the path, its reason, its trend, and the bytes that five steps add
     "jax_static_argument": ("<Evaluator>", "native", "accumulating", 5 * MIB),
 }
 OTHERS = [
+    "in_a_librarys_variable",
     "failure_in_building_a_model",
     "failure_in_a_forward_pass",
     "failure_after_unexplained_memory",
@@ -61,6 +63,12 @@ def test_what_keeps_the_memory_is_named_first(case, results):
 def test_a_jitted_function_that_keeps_compiling_is_named(results):
     cache = results["jax_static_argument"]["evaluate.<compilation cache>"]
     assert (cache["count"], cache["trend"], cache["memory"]) == (5, "accumulating", "unknown")
+
+
+def test_an_attribute_of_the_users_object_is_the_users_although_a_library_holds_it(results):
+    found = results["in_a_librarys_variable"]
+    whose = {path: each["in_library"] for path, each in found.items()}
+    assert whose == {"model.outputs[*]": False, "model.chain.datasets[*]": True}
 
 
 def test_a_failure_is_split_into_parts(results):

@@ -6,6 +6,7 @@ import sys
 import threading
 import warnings
 import weakref
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +47,16 @@ def kept_graph():
     return retainers()
 
 
+def carried_state():
+    """The last walk comes during a backward pass, when no graph can be read."""
+    net, state = model(), batch()
+    for _ in steps():
+        state = net(state)
+    state.register_hook(lambda _: walk())
+    state.sum().backward(retain_graph=True)
+    return retainers()
+
+
 def kept_view():
     vectors = []
     for _ in steps():
@@ -70,7 +81,7 @@ def object_column():
 
 class Collector:
     def __init__(self):
-        self.outputs = []
+        self.outputs, self.chain = [], None
 
 
 def inside_a_library():
@@ -80,6 +91,21 @@ def inside_a_library():
     for _ in steps():
         holder._iterator.outputs.append(batch())
     return retainers()
+
+
+def in_a_librarys_variable():
+    """As Lightning's `fit(Model())`, where no variable of the user's leads to the model."""
+    source = """
+def fit(model, steps, batch, retainers):
+    model.chain = torch.utils.data.ChainDataset([])
+    for _ in steps():
+        model.outputs.append(torch.utils.data.TensorDataset(batch()))
+        model.chain.datasets.append(batch())
+    return retainers()
+"""
+    library = {"torch": torch}
+    exec(compile(source, str(Path(torch.__file__).parents[1] / "trainer.py"), "exec"), library)
+    return library["fit"](Collector(), steps, batch, retainers)
 
 
 def generator_that_runs_and_waits():

@@ -42,11 +42,8 @@ _FIXES = {
     "opaque": "Remove each item from {name} once it is used, or keep only the results you need.",
 }
 # Retainers inside a library, which its user fixes with a setting.
-_LIBRARY_FIXES = {
-    r"\ball_(preds|labels|inputs)\b": "Set eval_accumulation_steps in TrainingArguments, or reduce "
-    "the logits in preprocess_logits_for_metrics.",
-    r"cufft": "Lower torch.backends.cuda.cufft_plan_cache.max_size, or pad inputs to few lengths.",
-}
+_TRAINERS_RESULTS = re.compile(r"\ball_(preds|labels|inputs)\b")  # of Transformers' evaluation
+_PLAN_CACHE = "torch.backends.cuda.cufft_plan_cache"
 
 # By the kind of thing that a native call made.
 _FREE = "Free what is allocated at {place} when it is no longer needed"
@@ -119,9 +116,13 @@ def fix_for(retainer: Retainer) -> str:
         name = re.sub(r"(\[\*\])+$", "", retainer.path)
     else:
         name = retainer.path.partition("[*]")[0]
-    for pattern, fix in _LIBRARY_FIXES.items():
-        if retainer.in_library and re.search(pattern, retainer.path, re.IGNORECASE):
-            return fix
+    if retainer.in_library and _TRAINERS_RESULTS.search(retainer.path):
+        return (
+            "Set eval_accumulation_steps in TrainingArguments, or reduce the logits in "
+            "preprocess_logits_for_metrics."
+        )
+    if name == _PLAN_CACHE:
+        return f"Lower {name}.max_size, or pad inputs to a few lengths."
     if retainer.reason in _FIXES:
         return _FIXES[retainer.reason].format(name=name)
     if retainer.in_library:

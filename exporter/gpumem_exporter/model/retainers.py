@@ -54,7 +54,7 @@ class Retainer(NamedTuple):
     part: str = "other"  # which of PARTS most of its bytes belong to
     file: str = ""  # where the path's first name lives
     function: str = ""  # empty for a global
-    in_library: bool = False  # the first name is a library's, not the user's
+    in_library: bool = False  # its first name is a library's, and its last is not the user's
     ended: bool = False  # its function has returned, so the figures are from before that
     estimated: bool = False  # the bytes are scaled up from a sample of the items
     partly_seen: bool = False  # it outgrew the walk's time, so it may have gained more

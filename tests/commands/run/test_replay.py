@@ -51,6 +51,12 @@ def test_growth_can_be_marked_as_expected(name):
     assert (account.processes[0].verdict, account.inconclusive) == ("growing", "")
 
 
+def test_a_graph_that_the_failing_backward_pass_hides_keeps_its_size():
+    [state] = replay(RECORDINGS / "torch-carries_its_state.json.xz")["processes"][0]["retainers"]
+    assert (state["path"], state["partly_seen"], state["estimated"]) == ("state", True, False)
+    assert state["bytes"] > 2**30
+
+
 def test_each_failed_request_is_counted_once():
     [server] = replay(RECORDINGS / "programs/server_500s.json.xz")["processes"]
     assert server["failed_allocations"] == 300 - server["retainers"][0]["count"]

@@ -39,7 +39,7 @@ def death(command, cause, **more):
 
 CASES = [
     leak("with_torch.py kept_outputs"),
-    leak("with_torch.py kept_graph"),
+    leak("with_torch.py kept_graph", advice=".detach() in total"),
     leak("with_torch.py long_kept_graph"),
     leak("with_torch.py kept_gradients"),
     leak("with_torch.py each_epoch"),

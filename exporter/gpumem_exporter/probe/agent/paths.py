@@ -52,6 +52,7 @@ class Path:
     visits = 0
     in_bulk = estimated = fed_to_model = False
     through_library = False  # it passes a private attribute of a library's object
+    is_users_object = False  # an instance of one of the user's classes is here
     unfinished = False  # the walk did not see all that lies behind it
     shape: tuple[int, ...] | None = None  # of the largest array here that needs no gradient
     shape_bytes = -1
@@ -77,6 +78,14 @@ class Path:
 
     def root(self) -> Path:
         return self.parent.root() if self.parent else self
+
+    def is_users_attribute(self) -> bool:
+        """Whether its last name is an attribute of the user's object, whoever holds that."""
+        if not self.parent:
+            return False
+        return (
+            self.parent.is_users_attribute() if self.label == ITEMS else self.parent.is_users_object
+        )
 
     def leave_unfinished(self) -> None:
         if not self.unfinished:

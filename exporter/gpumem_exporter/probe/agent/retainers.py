@@ -173,6 +173,9 @@ def describe(path: Path, total: Total, memory: str) -> tuple[Place, dict[str, An
     place, reason, part = total.mostly()
     if memory == "unknown" and path.reason != "reference":
         reason = path.reason
+    elif (reason, part) == ("reference", "activations") and not path.scope.in_step:
+        # Such a tensor has a graph, which can't be read during a backward pass.
+        reason = "autograd_graph" if path.unfinished else reason
     return place, {
         "path": path.key()[0][-200:],
         "reason": reason,
@@ -186,7 +189,7 @@ def describe(path: Path, total: Total, memory: str) -> tuple[Place, dict[str, An
         "part": part,
         "file": path.scope.file[-512:],
         "function": path.scope.function[:128] if path.scope.source == "variables" else "",
-        "in_library": path.scope.in_library,
+        "in_library": path.scope.in_library and not path.is_users_attribute(),
         "estimated": total.estimated,
     }
 

@@ -221,6 +221,8 @@ class Walk:
     def _instance(self, instance: Any, kind: Kind, path: Path, weight: float) -> None:
         if kind.is_opaque and not path.opaque_item:
             path.opaque_item = kind.name
+        if kind.is_users:
+            path.is_users_object = True
         named: list[Any] = [type(instance)]
         if kind.has_dict:
             attributes = instance_dict(instance)

@@ -61,7 +61,7 @@ def _process(process: ProcessAccount) -> dict[str, Any]:
 
 
 def _retainer(retainer: Retainer) -> dict[str, Any]:
-    keys = ("path", "bytes", "growth_bytes", "count", "reason")
+    keys = ("path", "bytes", "growth_bytes", "count", "reason", "estimated", "partly_seen")
     known = {key: getattr(retainer, key) for key in keys}
     return known | {"bytes": None} if retainer.memory == "unknown" else known
 

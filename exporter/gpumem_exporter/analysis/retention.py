@@ -80,11 +80,12 @@ def at_failure(record: Record) -> list[Retainer]:
     contents = record.failure.contents if record.failure else None
     found: dict[tuple[str, str, bool], Retainer] = {}
     for each in contents.largest if contents else ():  # it lists a path once for each part
-        if each.partly_seen:  # earlier walks saw more of it
-            each = each._replace(bytes=max(each.bytes, each.growth_bytes))
         key = (each.path, each.reason, each.part == "activations")
         first = found.get(key)
         found[key] = first._replace(bytes=first.bytes + each.bytes) if first else each
+    for key, each in found.items():
+        if each.partly_seen:  # earlier walks saw more of it; the growth is that of all its parts
+            found[key] = each._replace(bytes=max(each.bytes, each.growth_bytes))
     listed = {key[:2] for key in found}
     others = [
         each

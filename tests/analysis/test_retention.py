@@ -1,0 +1,19 @@
+"""Which variables are to blame for a failed allocation, and for how much."""
+
+import pytest
+
+from gpumem_exporter.analysis.retention import blamed_for_failure
+from gpumem_exporter.model.probe_record import FailedAllocation, Record
+from gpumem_exporter.model.retainers import Contents, Retainer
+
+GIB = 2**30
+
+
+@pytest.mark.parametrize(("gib_of_each_part", "gib"), [(1, 6), (4, 8)])
+def test_growth_that_the_last_walk_missed_counts_once_for_a_variable(gib_of_each_part, gib):
+    runs = Retainer("runs[*]", bytes=gib_of_each_part * GIB, growth_bytes=6 * GIB, partly_seen=True)
+    runs = runs._replace(trend="accumulating", gains=6, first_gain_at=10, last_gain_at=60)
+    parts = tuple(runs._replace(part=part) for part in ("parameters", "gradients"))
+    failure = FailedAllocation(60, live_bytes=9 * GIB, contents=Contents(60, {}, parts))
+    [blamed] = blamed_for_failure(Record(60, failure=failure))
+    assert blamed.bytes == blamed.growth_bytes == gib * GIB

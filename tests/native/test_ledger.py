@@ -69,8 +69,9 @@ def test_sanitizers_find_nothing(tmp_path, sanitizers):
     for route in ("linked", "look_up"):
         program = toolchain.compile("every_call.c", *ROUTES[route])
         assert at_each_pause(toolchain, *fixed, program, preload="") == EXPECTED
-    program = toolchain.compile("threads_and_forks.c")
-    assert at_each_pause(toolchain, *fixed, program, preload="") == {"done": {"device": 6 * MIB}}
+    for source in ("threads_and_forks.c", "slow_paths.c"):
+        found = at_each_pause(toolchain, *fixed, toolchain.compile(source), preload="")
+        assert found == {"done": {"device": 6 * MIB}}
 
 
 @pytest.mark.parametrize("order", ["{first}:{second}:{ours}", "{first}:{ours}:{second}"])

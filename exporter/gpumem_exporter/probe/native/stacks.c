@@ -13,6 +13,11 @@
  */
 static int unwinding, forking;
 
+/* Guards the trace's list of files. It is taken inside the loader's lock, never around it. glibc's
+ * loader lets one thread in at a time too, but does not promise to, and ThreadSanitizer can't tell.
+ */
+static pthread_mutex_t files_lock = PTHREAD_MUTEX_INITIALIZER;
+
 static void wait_for_none(int *count) {
     for (int waits = 0; __atomic_load_n(count, __ATOMIC_SEQ_CST) && waits < 5000; waits++)
         usleep(100);
@@ -27,7 +32,10 @@ static void before_fork(void) {
 
 static void in_parent(void) { add(&forking, -1); }
 
-static void in_child(void) { unwinding = forking = 0; }
+static void in_child(void) {
+    unwinding = forking = 0;
+    files_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+}
 
 static void begin_unwinding(void) {
     add(&unwinding, 1);
@@ -62,10 +70,7 @@ struct search {
     uint64_t located; /* a bit for each frame */
 };
 
-/* Return a file's index in the trace. Index 0 stands for an unknown file.
- *
- * The loader's lock on its list of files is held here, and guards the trace's list too.
- */
+/* Return a file's index in the trace. Index 0 stands for an unknown file. */
 static uint64_t index_of(const char *name, struct module *modules) {
     char *path = realpath(*name ? name : "/proc/self/exe", NULL);
     uint64_t index = 1;
@@ -117,8 +122,11 @@ static int locate_in(struct dl_phdr_info *file, size_t size, void *data) {
     for (uint32_t at = 0; at < search->stack->depth; at++) {
         if (search->located >> at & 1 || !contains(file, frames[at]))
             continue;
-        if (module == MAX_MODULES)
+        if (module == MAX_MODULES) {
+            pthread_mutex_lock(&files_lock);
             module = remembered_index_of(file, search->trace);
+            pthread_mutex_unlock(&files_lock);
+        }
         frames[at] = module << 48 | (frames[at] - file->dlpi_addr);
         search->located |= UINT64_C(1) << at;
     }

@@ -4,6 +4,8 @@ A retainer is a path from a name in the program to memory: see model/retainers.p
 """
 
 import re
+from collections.abc import Iterable
+from operator import attrgetter
 
 from gpumem_exporter.model.probe_record import FailedAllocation, Record
 from gpumem_exporter.model.retainers import Contents, Retainer
@@ -83,16 +85,23 @@ def at_failure(record: Record) -> list[Retainer]:
         key = (each.path, each.reason, each.part == "activations")
         first = found.get(key)
         found[key] = first._replace(bytes=first.bytes + each.bytes) if first else each
-    for key, each in found.items():
-        if each.partly_seen:  # earlier walks saw more of it; the growth is that of all its parts
-            found[key] = each._replace(bytes=max(each.bytes, each.growth_bytes))
+    entries = [_with_own_growth(each, found.values()) for each in found.values()]
     listed = {key[:2] for key in found}
     others = [
         each
         for each in record.retainers
         if (each.path, each.reason) not in listed and not _is_left_by(record.failure, each)
     ]
-    return [retainer for retainer in (*found.values(), *others) if retainer.memory == "gpu"]
+    return [retainer for retainer in (*entries, *others) if retainer.memory == "gpu"]
+
+
+def _with_own_growth(entry: Retainer, entries: Iterable[Retainer]) -> Retainer:
+    """Return an entry with only its share of the growth, which is that of its whole variable."""
+    variable = attrgetter("path", "file", "function")
+    whole = sum(each.bytes for each in entries if variable(each) == variable(entry))
+    growth = entry.growth_bytes * entry.bytes // whole if whole else entry.growth_bytes
+    size = max(entry.bytes, growth) if entry.partly_seen else entry.bytes  # earlier walks saw more
+    return entry._replace(bytes=size, growth_bytes=growth)
 
 
 def _is_left_by(failure: FailedAllocation | None, retainer: Retainer) -> bool:
